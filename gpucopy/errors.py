@@ -1,0 +1,34 @@
+"""The errors whose message is all that a user needs."""
+
+import importlib
+from types import ModuleType
+
+
+class GpucopyError(Exception):
+    """The command line prints these without a traceback."""
+
+
+class InputError(GpucopyError, ValueError):
+    """The data or an option is wrong."""
+
+
+class WeightsError(GpucopyError, OSError):
+    """A network's weights could not be fetched or do not fit it."""
+
+
+class MissingExtraError(GpucopyError, ImportError):
+    """An optional dependency was asked for and is not installed."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, RuntimeError) as error:  # faiss-gpu raises RuntimeError without its CUDA libraries
+        raise MissingExtraError(
+            f'{module} could not be imported ({error}). In your gpucopy checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error, to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,0 +1,76 @@
+"""Checks that turn what a user passes as features into (n, d) tensors."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpucopy.errors import InputError, brief
+from gpucopy.hardware import Device, fits_on, pick_device
+
+Features = Tensor | np.ndarray
+
+MAX_MAGNITUDE = 1e100  # squares must stay finite in float64
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor that shares the memory of `values` where it can. It is only ever read."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    array = np.asarray(values)
+    array = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about read-only arrays
+        return torch.from_numpy(array)
+
+
+def magnitude(values: Tensor) -> float:
+    """The largest absolute value, or NaN, without a copy of the input."""
+    return float(torch.maximum(values.amax(), -values.amin()))
+
+
+def check_features(values: Any, role: str, minimum: int = 1) -> Tensor:
+    try:
+        features = as_tensor(values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{role} must be an (n, d) array of numbers: {brief(error)}") from error
+    if features.ndim != 2 or features.shape[1] == 0 or features.is_complex():
+        raise InputError(
+            f"{role} must be real features of shape (n, d), not {features.dtype} of shape {tuple(features.shape)}. "
+            "gpucopy.embed turns images into features."
+        )
+    check_count(len(features), role, minimum)
+    wide = features.dtype in (torch.float64, torch.int32, torch.int64)
+    features = features.to(torch.float64 if wide else torch.float32).contiguous()
+    if len(features) and not magnitude(features) <= MAX_MAGNITUDE:
+        bad = (~(features.abs().amax(1).double() <= MAX_MAGNITUDE)).nonzero()[:, 0]
+        raise InputError(
+            f"{role} has NaN or infinite values (or values beyond {MAX_MAGNITUDE:g}) in {len(bad)} of its "
+            f"{len(features)} rows, first in row {int(bad[0])}"
+        )
+    return features
+
+
+def check_count(count: int, role: str, minimum: int) -> None:
+    if count < minimum:
+        raise InputError(f"{role} has too few samples: {count}, where at least {minimum} are needed")
+
+
+def check_dimensions(**dimensions: int) -> None:
+    if len(set(dimensions.values())) > 1:
+        found = ", ".join(f"{role} has {size}" for role, size in dimensions.items())
+        raise InputError(f"the features' dimensions differ: {found}. Embed every set with the same backbone.")
+
+
+def check_sets(device: Device, minimum: int, **sets: Any) -> tuple[torch.device, list[Any]]:
+    """Check feature sets against each other and put those that fit on the device. A missing set stays None."""
+    given = {role: check_features(values, role, minimum) for role, values in sets.items() if values is not None}
+    check_dimensions(**{role: features.shape[1] for role, features in given.items()})
+    chosen = pick_device(device or next((features.device for features in given.values() if features.is_cuda), None))
+    return chosen, [place(given[role], chosen) if role in given else None for role in sets]
+
+
+def place(values: Tensor, device: torch.device) -> Tensor:
+    """Move to the device, unless too large for it: what stays on the host is streamed from there."""
+    return values if values.device == device or not fits_on(device, values.nbytes) else values.to(device)

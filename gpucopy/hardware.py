@@ -1,0 +1,144 @@
+"""Every choice that depends on the device, and the guards around torch's global state."""
+
+import functools
+import importlib.util
+import os
+import random
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpucopy.errors import InputError, brief
+
+Device = str | torch.device | None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How much is worked on at once: what fits the caches on a CPU, what fills the chip on a GPU."""
+
+    shard: int  # database values (rows × dimensions) screened together
+    shard_rows: int
+    scores: int  # query-row scores held at once
+    values: int  # elements in one step of an element-wise pass
+    batch: int  # images in a forward pass
+    matched: int  # images compared with their candidates at once
+
+
+# A CPU tile stays under 32 MiB, above which malloc maps fresh pages for every one.
+_CPU = Tiling(shard=2**26, shard_rows=2**15, scores=7 * 2**20, values=2**18, batch=8, matched=32)
+_CUDA = Tiling(shard=2**31, shard_rows=2**21, scores=2**27, values=2**26, batch=256, matched=2048)
+
+
+def tiling(device: torch.device) -> Tiling:
+    return _CUDA if device.type == "cuda" else _CPU
+
+
+def pick_device(device: Device = None) -> torch.device:
+    """The device asked for; by default CUDA where there is one, else the CPU."""
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise InputError(f"device {device!r} is not understood: {brief(error)}") from error
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise InputError(f"device must be 'cpu' or 'cuda', not {device!r}: exact distances need float64")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device {str(chosen)!r} was asked for, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def fits_on(device: torch.device, size: int) -> bool:
+    """Whether `size` bytes can live on the device and leave room to work, and to train."""
+    if device.type != "cuda":
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return size < (torch.cuda.mem_get_info(device)[0] + cached) // 4
+
+
+@functools.cache
+def cpu_has(*instructions: str) -> bool:
+    """Whether this CPU has any of these instruction sets."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name, False) for name in instructions)
+
+
+def network_dtype(device: torch.device) -> torch.dtype:
+    """Half precision where the hardware computes it natively."""
+    if device.type == "cuda":
+        return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+    return torch.bfloat16 if cpu_has("avx512_bf16", "amx_bf16") else torch.float32
+
+
+def int8_query_levels() -> int:
+    """The largest magnitude a query may take in a CPU int8 product; 0 where there is no fast one."""
+    if not (torch.backends.mkldnn.is_available() and cpu_has("avx2")):
+        return 0
+    # Without VNNI, pairs of products are summed in 16 bits, which only 7-bit queries cannot saturate.
+    capped = any(name in os.environ for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"))
+    return 127 if cpu_has("avx512_vnni", "avx_vnni") and not capped else 63
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    # Triton builds its launcher with a C compiler, which slim containers lack.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler and importlib.util.find_spec("triton"))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def exact_math() -> Iterator[None]:
+    """Run without gradients, autocast or TF32, and leave the caller's settings as they were."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
+            if operation.fp32_precision not in ("ieee", "none"):
+                stack.callback(_restore_precision, operation, operation.fp32_precision)
+                operation.fp32_precision = "ieee"
+        yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    # An inherited setting reads like an explicit one; writing it back would cut it off from its parent.
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python, NumPy and torch for a block, then put every generator back, even after an error."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        try:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def seeded_sample(population: int, size: int, seed: int = 0) -> torch.Tensor:
+    """Up to `size` distinct indices in rising order, the same on every device."""
+    return torch.from_numpy(np.sort(np.random.default_rng(seed).choice(population, min(size, population), False)))

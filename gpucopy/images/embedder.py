@@ -1,0 +1,101 @@
+"""The one contract for all backbones: uint8 NCHW in, float32 features out."""
+
+import functools
+import hashlib
+import itertools
+from typing import Self, get_args
+
+import torch
+from torch import Tensor, nn
+
+from gpucopy.errors import InputError
+from gpucopy.hardware import Device, exact_math, network_dtype, pick_device, seeded, tiling
+from gpucopy.images import backbones
+from gpucopy.settings import DEFAULT_BACKBONE, Precision, check_choice
+from gpucopy.storage import PathLike
+
+
+class Embedder(nn.Module):
+    """Maps uint8 images (n, 3 or 1, h, w) of any size to float32 features (n, d) on its device.
+
+    Args:
+        backbone: "dinov2-small", "dinov2-base", "dinov2-large", "inception", "pixels", a timm model's name, or
+            a module that maps float images (n, 3, h, w) in [0, 1], at their own size, to (n, d).
+        weights: A local weights file, in place of the download.
+        device: By default CUDA where there is one.
+        precision: "auto" is half precision where the hardware has it, and float32 for your own module.
+        batch_size: Images per forward pass. It halves whenever CUDA runs out of memory.
+
+    >>> Embedder("pixels")(torch.zeros(2, 3, 64, 48, dtype=torch.uint8)).shape
+    torch.Size([2, 3072])
+    """
+
+    _anchor: Tensor
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = DEFAULT_BACKBONE,
+        *,
+        weights: PathLike | None = None,
+        device: Device = None,
+        precision: Precision = "auto",
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("precision", precision, get_args(Precision))
+        chosen = pick_device(device)
+        self.is_named = isinstance(backbone, str)
+        self.name = backbone if isinstance(backbone, str) else type(backbone).__name__
+        automatic = network_dtype(chosen) if self.is_named else torch.float32
+        dtype = torch.float32 if backbone == "pixels" else getattr(torch, precision, automatic)
+        self.precision = str(dtype).removeprefix("torch.")
+        self.batch_size = batch_size or (512 if backbone == "pixels" else tiling(chosen).batch)
+        with seeded(0), exact_math():  # building a network draws random numbers
+            self.prepare, self.network = backbones.build(backbone, str(weights) if weights else None, dtype)
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+        self.to(chosen).requires_grad_(False).eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
+    def train(self, mode: bool = True) -> Self:
+        """Stays in evaluation mode, even inside a model that trains."""
+        return super().train(False)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, str]:
+        """What made these features: the backbone, its precision, and a digest of the weights as they are used."""
+        digest = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return {"backbone": self.name, "precision": self.precision, "weights_digest": digest.hexdigest()[:32]}
+
+    @exact_math()
+    def forward(self, images: Tensor) -> Tensor:
+        is_batch = isinstance(images, Tensor) and images.ndim == 4 and images.shape[1] in (1, 3) and len(images)
+        if not is_batch or images.dtype != torch.uint8:
+            raise InputError(
+                f"an Embedder takes a uint8 tensor of shape (n, 3, h, w), not {getattr(images, 'dtype', type(images))} "
+                f"of shape {tuple(getattr(images, 'shape', ()))}. gpucopy.embed takes other forms."
+            )
+        pieces = images.expand(-1, 3, -1, -1).split(self.batch_size)
+        return torch.cat([self.run([self.prepare(piece.to(self.device))]) for piece in pieces])
+
+    def run(self, prepared: list[Tensor]) -> Tensor:
+        """The features of images that `prepare` has resized. Call it under `exact_math`."""
+        features = []
+        for _, run in itertools.groupby(prepared, key=lambda images: images.shape[1:]):
+            alike = list(run)
+            images = alike[0] if len(alike) == 1 else torch.cat(alike)
+            while len(images):
+                try:
+                    features.append(self.network(images[: self.batch_size]))
+                    images = images[self.batch_size :]
+                except torch.OutOfMemoryError:
+                    if self.batch_size == 1:
+                        raise
+                    self.batch_size = max(1, min(self.batch_size, len(images)) // 2)
+        if len({part.shape[1] for part in features}) > 1:
+            raise InputError("the backbone's feature count depends on the image size; give resize and crop")
+        return torch.cat(features)

@@ -1,0 +1,164 @@
+"""Sources that are Python objects: Datasets, DataLoaders and iterables."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
+
+from gpucopy.errors import InputError, brief
+from gpucopy.features import as_tensor
+from gpucopy.hardware import seeded
+from gpucopy.images.decode import CHANNELS, Corrupt, Raw, channels_first
+from gpucopy.images.source import Source
+
+IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x", "jpg", "jpeg", "png", "webp")
+_WHOLE_SET_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler, WeightedRandomSampler)
+
+
+def _is_pictorial(value: Any) -> bool:
+    return isinstance(value, Image.Image | bytes) or getattr(value, "ndim", 0) >= 2
+
+
+def _picture_in(item: Any, role: str) -> Any:
+    """The image or images of an item that also holds labels."""
+    if isinstance(item, Mapping):
+        keys = [key for key in (*IMAGE_KEYS, "bytes") if key in item]
+        keys = keys or [key for key, value in item.items() if _is_pictorial(value)]
+        if len(keys) != 1:
+            raise InputError(f"{role} yields dicts with the keys {list(item)}; exactly one must be named 'image'")
+        return _picture_in(item[keys[0]], role)
+    if isinstance(item, tuple | list) and item:
+        pictures = isinstance(item, list) and all(isinstance(part, Image.Image) for part in item)
+        return item if pictures else _picture_in(item[0], role)
+    if not isinstance(item, Tensor | np.ndarray | Image.Image | bytes):
+        raise InputError(f"{role} yields {type(item).__name__}, not images")
+    return item
+
+
+def unpack(item: Any, role: str, batched: bool) -> list[Raw]:
+    if isinstance(item, list) and len(item) > 2 and all(getattr(part, "ndim", 0) == 3 for part in item):
+        return [raw for part in item for raw in unpack(part, role, batched=False)]  # a batch of mixed sizes
+    picture = _picture_in(item, role)
+    if isinstance(picture, list):
+        return picture
+    if isinstance(picture, Image.Image | bytes):
+        return [picture]
+    values = as_tensor(picture)
+    return [channels_first(values if batched else values[None], role)]
+
+
+def count_of(raws: Iterable[Raw]) -> int:
+    return sum(len(raw) if isinstance(raw, Tensor) else 1 for raw in raws)
+
+
+class Items(Source):
+    """A map-style Dataset. Random transforms are seeded, so that every run sees the same images."""
+
+    def __init__(self, dataset: Any, role: str, order: Sequence[int] | None = None) -> None:
+        self.dataset, self.role = dataset, role
+        self.order = range(len(dataset)) if order is None else order
+        self.count = len(self.order)
+
+    def _read(self, index: int) -> list[Raw]:
+        try:
+            item = self.dataset[self.order[index]]
+        except OSError as error:
+            return [Corrupt(brief(error))]
+        return unpack(item, self.role, batched=False)
+
+    def fetch(self, span: range) -> list[Raw]:
+        with seeded(span.start):
+            return [raw for index in span for raw in self._read(index)]
+
+    def name(self, index: int) -> str:
+        files = getattr(self.dataset, "imgs", None)  # torchvision's ImageFolder
+        is_listing = isinstance(files, list) and isinstance(files[0], tuple)
+        return str(files[self.order[index]][0]) if files is not None and is_listing else f"#{self.order[index]}"
+
+
+class Loader(Items):
+    """A DataLoader's images, each once and in the Dataset's order, whatever its shuffling and drop_last."""
+
+    job_size = 64
+
+    def __init__(self, loader: DataLoader, role: str) -> None:
+        batches: Any = loader.batch_sampler
+        whole = isinstance(getattr(batches, "sampler", None), _WHOLE_SET_SAMPLERS)
+        with seeded(0):
+            drawn = getattr(batches, "sampler", None) or itertools.chain.from_iterable(batches)
+            order = None if whole else sorted(set(map(int, drawn)))
+        super().__init__(loader.dataset, role, order)
+        self.loader = loader
+
+    def fetch(self, span: range) -> list[Raw]:
+        return next(self._load([span], workers=0))
+
+    def fetch_all(self, spans: Iterable[range]) -> Iterator[list[Raw]]:
+        return self._load(list(spans), self.loader.num_workers)
+
+    def _load(self, spans: list[range], workers: int) -> Iterator[list[Raw]]:
+        ordered = DataLoader(
+            self.dataset,
+            batch_sampler=[self.order[span.start : span.stop] for span in spans],
+            num_workers=workers,
+            collate_fn=self.loader.collate_fn,
+            worker_init_fn=self.loader.worker_init_fn,
+            multiprocessing_context=self.loader.multiprocessing_context if workers else None,
+        )
+        with seeded(0):
+            batches = iter(ordered)
+        for span in spans:
+            with seeded(span.start):
+                raws = unpack(next(batches), self.role, batched=True)
+            if count_of(raws) != len(span):
+                raise InputError(f"{self.role}'s collate_fn made {count_of(raws)} images of {len(span)} items")
+            yield raws
+
+
+class Stream:
+    """An iterable that can be read only once, of batches or of single images."""
+
+    path = None
+    is_reference_batch = False
+
+    def __init__(self, iterable: Iterable[Any], role: str) -> None:
+        self.role = role
+        self._items = _isolated(iterable) if isinstance(iterable, DataLoader) else iter(iterable)
+        head = list(itertools.islice(self._items, 1))
+        if not head:
+            raise InputError(f"{role} yields nothing. A generator can be read only once.")
+        # The first item decides: a last batch of three grey images must not pass for one colour image.
+        self._batched = _is_batch(_picture_in(head[0], role))
+        self.head = unpack(head[0], role, self._batched)
+
+    def __iter__(self) -> Iterator[list[Raw]]:
+        yield self.head
+        for item in self._items:
+            yield unpack(item, self.role, self._batched)
+
+    def name(self, index: int) -> str:
+        return f"#{index}"
+
+
+def _isolated(loader: DataLoader) -> Iterator[Any]:
+    """Iterating a DataLoader would advance the caller's random state."""
+    with seeded(0):
+        batches = iter(loader)
+    for number in itertools.count():
+        with seeded(number):
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
+
+
+def _is_batch(picture: Any) -> bool:
+    if not isinstance(picture, Tensor | np.ndarray):
+        return False
+    if picture.ndim == 3:
+        return picture.shape[0] not in CHANNELS and picture.shape[2] not in CHANNELS
+    return picture.ndim == 4 or (picture.ndim == 2 and as_tensor(picture).is_floating_point())

@@ -1,0 +1,143 @@
+"""Opens and checks one role's source, then decodes it on worker threads, ahead of the forward pass."""
+
+import collections
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpucopy.errors import GpucopyError, InputError
+from gpucopy.features import check_count, check_features
+from gpucopy.hardware import exact_math, usable_cores
+from gpucopy.images.arrays import Array
+from gpucopy.images.decode import Decoded, Raw, Reading, check_fills, check_within, decode
+from gpucopy.images.embedded import Embedded
+from gpucopy.images.objects import Items, Stream, count_of
+from gpucopy.images.opening import open_source
+from gpucopy.images.resize import frame
+from gpucopy.images.source import Source
+from gpucopy.settings import Settings
+
+JOB_PIXELS = 2**23
+
+
+def spans(whole: range, size: int) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
+def open_role(given: Any, role: str, settings: Settings, minimum: int = 1) -> "Reader | Embedded":
+    """Everything that can be checked without a backbone is checked here. Ready-made features are loaded."""
+    if isinstance(given, str | os.PathLike) and os.fspath(given).endswith(".safetensors"):
+        given = Embedded.load(given)
+    if not isinstance(given, Embedded):
+        is_real = role != "generated"
+        framing = (settings.resize, settings.crop) if is_real else (None, None)
+        reader = Reader(open_source(given, role), Reading(role, settings.range_of(role), *framing, settings.skip_corrupt))
+        if not reader.holds_features:
+            check_count(reader.count or minimum, role, minimum)
+            return reader
+        given = Embedded(check_features(reader.read_features(), role), None, reader.source.name)
+    check_count(len(given), role, minimum)
+    return given
+
+
+class Reader:
+    def __init__(self, source: Source | Stream, reading: Reading) -> None:
+        self.source, self.reading, self.role = source, reading, reading.role
+        self.count = source.count if isinstance(source, Source) else None
+        if self.count == 0:
+            raise InputError(f"{self.role} holds no images" + (f": {source.path}" if source.path else ""))
+        if source.is_reference_batch and self.role == "train":
+            raise InputError(
+                f"train: {source.path} is an ADM reference batch (it has mu and sigma). It holds only a sample of "
+                "the training set, so most copies would be missed. Give the whole training set."
+            )
+        head = source.head if isinstance(source, Stream) else source.fetch(range(min(source.count, 16)))
+        tensors = [raw for raw in head if isinstance(raw, Tensor)]
+        self.holds_features = bool(tensors) and tensors[0].ndim == 2
+        first = self._checked(decode(head[:1], reading), 0).runs
+        pixels = max([run[:1].numel() // 3 for run in first] + [1])
+        self.job_size = max(1, min(getattr(source, "job_size", 1), JOB_PIXELS // pixels))
+        if not self.holds_features:
+            self._check_values(tensors)
+            with exact_math():
+                for run in first:
+                    frame(run[:1], reading.resize, reading.crop)
+
+    def _check_values(self, head: list[Tensor]) -> None:
+        """Arrays are checked whole; a Dataset or stream by its first images now, and by the rest as they come."""
+        if not head or head[0].dtype == torch.uint8:
+            return
+        batches: Iterable[Any] = head
+        if not isinstance(self.source, Items | Stream):
+            batches = itertools.chain.from_iterable(self._fetch([range(self.source.count)]))
+        ends = torch.stack([torch.stack(torch.aminmax(raw.float())).cpu() for raw in batches if isinstance(raw, Tensor)])
+        least, most = float(ends[:, 0].min()), float(ends[:, 1].max())
+        check_within(least, most, head[0].dtype, self.reading)
+        if head[0].is_floating_point():
+            check_fills(least, most, self.reading)
+
+    def _fetch(self, wanted: list[range]) -> Iterator[list[Raw]]:
+        if isinstance(self.source, Stream):
+            return iter(self.source)
+        return self.source.fetch_all(job for span in wanted for job in spans(span, self.job_size))
+
+    def _checked(self, decoded: Decoded, start: int) -> Decoded:
+        """Number the failures by their place in the source, and raise unless they may be skipped."""
+        failures = {start + offset: reason for offset, reason in decoded.failures.items()}
+        if failures and not self.reading.skip_corrupt:
+            position, reason = next(iter(failures.items()))
+            raise InputError(
+                f"{self.role}: the image {self.source.name(position)} cannot be read: {reason}. "
+                "Remove it, or set skip_corrupt to leave such images out."
+            )
+        return Decoded(decoded.runs, failures)
+
+    def decoded(self, wanted: list[range]) -> Iterator[Decoded]:
+        """The wanted spans in order, in jobs that never cross from one to the next. A stream is read whole."""
+        starts = (job.start for span in wanted for job in spans(span, self.job_size))
+        ahead: collections.deque[tuple[Future[Decoded], int]] = collections.deque()
+        workers, seen = min(usable_cores(), 16), 0
+        with ThreadPoolExecutor(workers) as pool:
+            for raws in self._fetch(wanted):
+                start, seen = next(starts, seen), seen + count_of(raws)
+                # Tensors need no decoding, and a sampler may overwrite its batch once it is asked for the next.
+                if isinstance(raws[0], Tensor) and not ahead:
+                    yield self._checked(decode(raws, self.reading), start)
+                    continue
+                ahead.append((pool.submit(decode, raws, self.reading), start))
+                if len(ahead) > 2 * workers:
+                    job, start = ahead.popleft()
+                    yield self._checked(job.result(), start)
+            for job, start in ahead:
+                yield self._checked(job.result(), start)
+
+    def read_features(self) -> Any:
+        if isinstance(self.source, Array):
+            return self.source.values
+        runs = (run for job in self.decoded([range(self.count or 0)]) for run in job.runs)
+        parts, whole, filled = [], None, 0
+        for run in runs:
+            whole = run.new_empty((self.count or 0, *run.shape[1:])) if whole is None else whole
+            if run.shape[1:] != whole.shape[1:]:
+                raise InputError(f"{self.role} mixes rows of shapes {tuple(whole.shape[1:])} and {tuple(run.shape[1:])}")
+            if self.count is None:
+                parts.append(run.clone())
+            else:
+                whole[filled : filled + len(run)] = run
+            filled += len(run)
+        return torch.cat(parts) if parts else whole
+
+    def original(self, position: int) -> Tensor | None:
+        """One image again, for a page; None if the source can no longer give it."""
+        if isinstance(self.source, Stream):
+            return None
+        try:
+            runs = decode(self.source.fetch(range(position, position + 1)), self.reading).runs
+            return frame(runs[0].cpu(), self.reading.resize, self.reading.crop)[0] if runs else None
+        except (OSError, GpucopyError):
+            return None

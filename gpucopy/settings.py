@@ -1,0 +1,101 @@
+"""The options of an evaluation. This module imports no torch, so that the command line starts quickly."""
+
+import dataclasses
+import difflib
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal, get_args, get_origin
+
+from gpucopy.errors import InputError
+
+Range = tuple[float, float]
+Backend = Literal["auto", "cdist", "faiss"]
+Precision = Literal["auto", "float32", "float16", "bfloat16"]
+
+ROLES = ("generated", "train", "heldout")
+DEFAULT_BACKBONE = "dinov2-small"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How images are read, embedded and compared.
+
+    Args:
+        weights: A local weights file for the backbone, in place of the download.
+        device: "cpu", "cuda" or "cuda:N". By default CUDA where there is one.
+        precision: Of the backbone. "auto" is half precision where the hardware has it.
+        batch_size: Images per forward pass. By default it suits the device.
+        value_range: Black and white in float images: one pair, or a pair for each role.
+        resize: Resize the real images' shorter side to this, as in training.
+        crop: Then crop their centre to a square of this size, as in training.
+        skip_corrupt: Leave out images that cannot be decoded, and list them in the report.
+        cache: Keep the features of files on disk for later runs.
+        backend: The nearest-neighbour search. All give the same answer.
+        cells: The number of k-means cells for C_T.
+        pca_dim: The dimensions that C_T is computed in.
+        seed: Seeds k-means and every other random choice.
+        quality: Add the Fréchet distance, KID, precision, recall, density and coverage.
+        audit_train: Look for duplicates inside the training set. By default, up to 100,000 images.
+        progress: Show progress bars on a terminal or in a notebook.
+    """
+
+    weights: str | None = None
+    device: str | None = None
+    precision: Precision = "auto"
+    batch_size: int | None = None
+    value_range: Range | dict[str, Range] = (0.0, 1.0)
+    resize: int | None = None
+    crop: int | None = None
+    skip_corrupt: bool = False
+    cache: bool = True
+    backend: Backend = "auto"
+    cells: int = 3
+    pca_dim: int | None = 64
+    seed: int = 0
+    quality: bool = False
+    audit_train: bool | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if get_origin(field.type) is Literal:
+                check_choice(field.name, getattr(self, field.name), get_args(field.type))
+        for name in ("batch_size", "resize", "crop", "pca_dim"):
+            if getattr(self, name) is not None:
+                check_whole(name, getattr(self, name))
+        check_whole("cells", self.cells)
+        check_whole("seed", self.seed, minimum=0)
+        for role in self.value_range if isinstance(self.value_range, dict) else ROLES:
+            check_choice("a key of value_range", role, ROLES)
+            self.range_of(role)
+
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> "Settings":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options.keys() - known:
+            close = difflib.get_close_matches(name, [*known, *ROLES, "backbone"], n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise InputError(f"there is no option {name!r}. {hint}")
+        as_text = {name: str(options[name]) for name in ("weights", "device") if options.get(name) is not None}
+        return cls(**options | as_text)
+
+    def range_of(self, role: str) -> Range:
+        stated = self.value_range.get(role, (0, 1)) if isinstance(self.value_range, dict) else self.value_range
+        try:
+            low, high = map(float, stated)
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not -math.inf < low < high < math.inf:
+            raise InputError(f"value_range must be a pair (low, high) with low < high, not {stated!r}")
+        return low, high
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_whole(name: str, value: Any, minimum: int = 1) -> None:
+    if not isinstance(value, Integral) or value < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")

@@ -1,0 +1,61 @@
+"""Means, covariances and principal components, in bounded memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpucopy.errors import InputError
+from gpucopy.features import magnitude
+from gpucopy.hardware import tiling
+
+MAX_DIMENSIONS = 16_384  # a covariance matrix then takes 2 GiB
+
+
+def chunks(points: Tensor, device: torch.device, values: int | None = None) -> Iterator[Tensor]:
+    for part in points.split(max(1, (values or tiling(device).values) // points.shape[1])):
+        yield part.to(device)
+
+
+def mean_and_covariance(points: Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Both in float64. Products of centred chunks are taken in `dtype`, and only on and above the diagonal."""
+    count, dimensions = points.shape
+    if dimensions > MAX_DIMENSIONS:
+        raise InputError(f"features may have up to {MAX_DIMENSIONS:,} dimensions here, not {dimensions:,}")
+    mean = torch.stack([part.sum(0, dtype=torch.float64) for part in chunks(points, device)]).sum(0) / count
+    centre = mean.to(points.dtype)
+    upper = mean.new_zeros((dimensions, dimensions))
+    band = dimensions if device.type == "cuda" else 128
+    for part in chunks(points, device, max(tiling(device).values, 2048 * dimensions)):
+        centred = (part.to(torch.promote_types(part.dtype, dtype)) - centre).to(dtype)
+        for start in range(0, dimensions, band):
+            upper[start : start + band, start:] += centred[:, start : start + band].T @ centred[:, start:]
+    scatter = upper.triu() + upper.triu(1).T - count * torch.outer(mean - centre, mean - centre)
+    return mean, scatter / max(count - 1, 1)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Principal components. With no `axes`, points only move to the device."""
+
+    mean: Tensor
+    axes: Tensor | None
+
+    @classmethod
+    def fit(cls, points: Tensor, dimensions: int | None, device: torch.device) -> "Projection":
+        if dimensions is None or dimensions >= points.shape[1]:
+            return cls(points.new_zeros(0, device=device), None)
+        dtype = points.dtype if 1e-12 < magnitude(points[:: -(-len(points) // 1024)]) < 1e12 else torch.float64
+        mean, covariance = mean_and_covariance(points, device, dtype)
+        return cls(mean.to(points.dtype), _leading_eigenvectors(covariance, dimensions).to(points.dtype))
+
+    def __call__(self, points: Tensor) -> Tensor:
+        if self.axes is None:
+            return points.to(self.mean.device)
+        parts = chunks(points, self.mean.device, 4 * tiling(self.mean.device).values)
+        return torch.cat([(part - self.mean).to(self.axes.dtype) @ self.axes for part in parts])
+
+
+def _leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:
+    return torch.linalg.eigh(covariance).eigenvectors[:, -count:].flip(1)
