@@ -139,6 +139,6 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def seeded_sample(population: int, size: int, seed: int = 0) -> torch.Tensor:
+def seeded_sample(population: int, size: int, seed: int | tuple[int, ...]) -> torch.Tensor:
     """Up to `size` distinct indices in rising order, the same on every device."""
     return torch.from_numpy(np.sort(np.random.default_rng(seed).choice(population, min(size, population), False)))

@@ -1,0 +1,85 @@
+"""Sample sets with a known answer: training images, altered, planted among images that are not copies."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageFilter
+
+from gpucopy.errors import InputError
+
+Distortion = Callable[[Image.Image, np.random.Generator], Image.Image]
+
+
+def _noise(sigma: float) -> Distortion:
+    def add(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+        pixels = np.asarray(image)
+        return Image.fromarray((pixels + rng.normal(0, sigma, pixels.shape)).round().clip(0, 255).astype(np.uint8))
+
+    return add
+
+
+def _jpeg(quality: float) -> Distortion:
+    def compress(image: Image.Image, _: np.random.Generator) -> Image.Image:
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=int(quality))
+        return Image.open(file)
+
+    return compress
+
+
+def _crop(percent: float) -> Distortion:
+    def zoom(image: Image.Image, _: np.random.Generator) -> Image.Image:
+        left, top = (side * (1 - percent / 100) / 2 for side in image.size)
+        return image.resize(image.size, box=(left, top, image.width - left, image.height - top))
+
+    return zoom
+
+
+_KINDS: dict[str, Callable[[float], Distortion]] = {
+    "exact": lambda _: lambda image, _: image,
+    "noise": _noise,
+    "jpeg": _jpeg,
+    "blur": lambda radius: lambda image, _: image.filter(ImageFilter.GaussianBlur(radius)),
+    "grey": lambda _: lambda image, _: image.convert("L").convert(image.mode),
+    "brighter": lambda gain: lambda image, _: ImageEnhance.Brightness(image).enhance(gain or 1.2),
+    "mirrored": lambda _: lambda image, _: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+    "shifted": lambda by: lambda image, _: Image.fromarray(np.roll(image, (int(by), int(by)), (0, 1))),
+    "crop": _crop,
+    "smaller": lambda by: lambda image, _: image.resize((int(image.width / by), int(image.height / by))),
+    "turned": lambda degrees: lambda image, _: image.rotate(degrees, Image.Resampling.BILINEAR),
+}
+
+
+def distort(images: Any, distortion: str, rng: np.random.Generator) -> list[np.ndarray]:
+    """Alter uint8 images (h, w) or (h, w, 3). A distortion is a kind and its strength, such as "noise 12"."""
+    kind, _, strength = distortion.partition(" ")
+    if kind not in _KINDS:
+        raise InputError(f"a distortion must start with one of {', '.join(_KINDS)}, not {distortion!r}")
+    alter = _KINDS[kind](float(strength or 0))
+    return [np.asarray(alter(Image.fromarray(image), rng)) for image in images]
+
+
+class Planted(NamedTuple):
+    images: Any  # an array, or a list where sizes differ
+    sources: np.ndarray  # each image's training image, or −1
+
+
+def plant(
+    base: Any, train: Any, share: float, distortion: str, rng: np.random.Generator, among: Sequence[int] | None = None
+) -> Planted:
+    """Replace `share` of `base` with altered training images: distinct ones, or repeats of those in `among`."""
+    count = round(share * len(base))
+    slots = rng.choice(len(base), count, replace=False)
+    sources = np.full(len(base), -1)
+    sources[slots] = np.resize(among, count) if among else rng.choice(len(train), count, replace=count > len(train))
+    images = base.copy()
+    for slot, image in zip(slots, distort((train[source] for source in sources[slots]), distortion, rng), strict=True):
+        images[slot] = image
+    return Planted(images, sources)
+
+
+def blend_toward_class_mean(images: np.ndarray, labels: np.ndarray, weight: float) -> np.ndarray:
+    means = np.stack([images[labels == label].mean(0) for label in range(labels.max() + 1)])
+    return ((1 - weight) * images + weight * means[labels]).round().astype(np.uint8)

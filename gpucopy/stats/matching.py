@@ -1,0 +1,108 @@
+"""Scores each image against its nearest training image, by features and by pixels."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpucopy.hardware import exact_math, seeded_sample
+from gpucopy.search import Index, Neighbours
+from gpucopy.search.index import leave_out
+from gpucopy.stats.pixels import PixelIndex
+
+NEIGHBOURS = 10
+BACKGROUND = slice(3, NEIGHBOURS)  # the 4th to 10th nearest
+PILE = 0.2  # a background this much tighter than usual consists of duplicates of one image
+MAX_CALIBRATION = 50_000  # training images that stand in for a missing held-out set
+MIN_TRAIN = NEIGHBOURS + 1
+
+
+class Views(NamedTuple):
+    """What is compared of a set of images. Either may be missing."""
+
+    features: Tensor | None
+    thumbnails: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Matches:
+    """A score is the distance to the nearest training image over the background: 0 for an exact copy, near 1 for none."""
+
+    scores: Tensor
+    sources: Tensor
+    decoy_scores: Tensor | None = None  # of the nearest held-out image, against the same background
+    decoys: Tensor | None = None
+
+
+def closest(by_view: dict[str, Matches]) -> Matches:
+    """Each image's best match in any view."""
+    scores, view = torch.stack([matches.scores for matches in by_view.values()]).min(0)
+    return Matches(scores, torch.stack([matches.sources for matches in by_view.values()]).gather(0, view[None])[0])
+
+
+class _Gallery:
+    def __init__(self, views: Views, backend: str, device: torch.device) -> None:
+        self.count = len(next(view for view in views if view is not None))
+        self.features = None if views.features is None else Index(views.features, backend, device)
+        self.pixels = None if views.thumbnails is None else PixelIndex(views.thumbnails, backend, device)
+
+    def search(self, views: Views, k: int) -> dict[str, Neighbours]:
+        """By view, pixels first."""
+        found = {}
+        if self.features and views.features is not None:
+            found["features"] = self.features.search(views.features, k)
+        if self.pixels and views.thumbnails is not None:
+            suggested = found["features"].indices if found else None
+            found = {"pixels": self.pixels.search(views.thumbnails, k, suggested)} | found
+        return found
+
+
+class Matcher:
+    """The real images, indexed once, with the scores that real images get by chance."""
+
+    @exact_math()
+    def __init__(self, train: Views, heldout: Views | None, seed: int, backend: str, device: torch.device) -> None:
+        self._train_views, self._device = train, device
+        self._train = _Gallery(train, backend, device)
+        self._decoys = _Gallery(heldout, backend, device) if heldout else None
+        if heldout:
+            found = self._train.search(heldout, NEIGHBOURS)
+        else:
+            found = self._search_others(seeded_sample(self._train.count, MAX_CALIBRATION, seed))
+        self._usual = {view: _background(near).sort().values[len(near.indices) // 2] for view, near in found.items()}
+        self.chance = {view: self._score(view, near) for view, near in found.items()}
+        self.train_per_decoy = self._train.count / self._decoys.count if self._decoys else None
+
+    def _search_others(self, rows: Tensor) -> dict[str, Neighbours]:
+        views = self._train_views
+        if len(rows) < self._train.count:
+            views = Views(*(None if view is None else view[rows.to(view.device)] for view in views))
+        found = self._train.search(views, NEIGHBOURS + 1)
+        return {view: leave_out(near, rows.to(self._device)) for view, near in found.items()}
+
+    def _score(self, view: str, near: Neighbours, decoy: Neighbours | None = None) -> Matches:
+        # Duplicates of an image would hide its copies, and such images are the first to be memorized.
+        background, usual = _background(near), self._usual[view]
+        background = torch.where(background < PILE * usual, usual, background).clamp(min=1e-300)
+        decoys = (decoy.distances[:, 0] / background, decoy.indices[:, 0]) if decoy else ()
+        return Matches(near.distances[:, 0] / background, near.indices[:, 0], *decoys)
+
+    @exact_math()
+    def match(self, samples: Views) -> dict[str, Matches]:
+        decoys = self._decoys.search(samples, min(2, self._decoys.count)) if self._decoys else {}
+        found = self._train.search(samples, NEIGHBOURS)
+        return {view: self._score(view, near, decoys.get(view)) for view, near in found.items()}
+
+    @functools.cached_property
+    @exact_math()
+    def within_train(self) -> dict[str, Matches]:
+        """Each training image against all others. It costs the square of their number."""
+        if not self._decoys and self._train.count <= MAX_CALIBRATION:
+            return self.chance
+        return {view: self._score(view, near) for view, near in self._search_others(torch.arange(self._train.count)).items()}
+
+
+def _background(near: Neighbours) -> Tensor:
+    return near.distances[:, BACKGROUND].mean(1)

@@ -1,0 +1,72 @@
+"""Finds the score below which samples are copies, from the scores that chance gives. docs/methods.md explains it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpucopy.stats.matching import Matches
+
+EXCESS = 10  # how many times chance the matches must be, to show copying
+SURPRISE = -math.log(1e-4)  # and how unlikely
+PURITY = 5  # the threshold never widens until more than a fifth of the matches are chance
+PLAIN = 0.15  # at or below this score, repeats of one match count separately
+
+
+class Decision(NamedTuple):
+    threshold: float  # −inf if no copying was shown
+    by_chance: float  # how many of the newly flagged samples are expected to be chance matches
+
+
+def _count(scores: Tensor, thresholds: Tensor) -> Tensor:
+    return torch.searchsorted(scores.sort().values, thresholds, right=True).double()
+
+
+def _count_distinct(scores: Tensor, targets: Tensor, thresholds: Tensor) -> Tensor:
+    """A collapsed generator repeats one lucky match many times; that is one piece of evidence."""
+    kinds, groups = targets.unique(return_inverse=True)
+    return _count(scores.new_full(kinds.shape, torch.inf).scatter_reduce_(0, groups, scores, "amin"), thresholds)
+
+
+def _beats_chance(hits: Tensor, controls: Tensor, odds: float) -> Tensor:
+    """By chance there are `odds` hits for each control. The second test is Chernoff's bound on the binomial."""
+    total, share = hits + controls, odds / (1 + odds)
+    surprise = torch.xlogy(hits, hits / (total * share)) + torch.xlogy(controls, controls / (total * (1 - share)))
+    return (hits >= EXCESS * odds * (1 + controls)) & (surprise >= SURPRISE)
+
+
+def fewest_detectable(samples: int, controls: int, train_per_decoy: float | None) -> int:
+    """The fewest copies that could beat chance, were they closer than every control."""
+    odds = min(samples / controls, train_per_decoy or math.inf)
+    return math.ceil(max(EXCESS * odds, SURPRISE / math.log1p(1 / odds)))
+
+
+def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagged: Tensor) -> Decision:
+    """`real` holds the scores of unseen real images. Samples in `flagged` are known copies already."""
+    thresholds, odds = samples.scores.sort().values, len(samples.scores) / len(real.scores)
+    hits, controls = _count(samples.scores, thresholds), _count(real.scores, thresholds)
+
+    # First control: real images as queries.
+    shown = _beats_chance(_count_distinct(samples.scores, samples.sources, thresholds), controls, odds)
+    shown |= _beats_chance(hits, controls, odds) & (thresholds <= PLAIN)
+    chance = odds * controls
+    cost = 2 * chance
+
+    # Second control: real images as decoys, which the generator can only have matched by chance.
+    if train_per_decoy and samples.decoy_scores is not None and samples.decoys is not None:
+        decoyed = samples.decoy_scores < samples.scores * 0.999 - 1e-3  # an image in both sets counts as training
+        on_train = samples.scores.masked_fill(decoyed, torch.inf)
+        on_decoy = samples.decoy_scores.masked_fill(~decoyed, torch.inf)
+        distinct = _count_distinct(on_train, samples.sources, thresholds)
+        shown |= _beats_chance(distinct, _count_distinct(on_decoy, samples.decoys, thresholds), train_per_decoy)
+        by_decoys = train_per_decoy * _count(on_decoy.masked_fill(flagged, torch.inf), thresholds)
+        chance, cost = torch.minimum(chance, by_decoys), chance + 2 * by_decoys
+
+    if not shown.any():
+        return Decision(-math.inf, 0.0)
+    # Copying is shown. Widen the threshold for as long as that takes in more copies than chance matches.
+    allowed = shown | ((shown.cumsum(0) > 0) & (hits >= PURITY * chance))
+    new_hits = _count(samples.scores.masked_fill(flagged, torch.inf), thresholds)
+    best = (new_hits - cost).masked_fill(~allowed, -torch.inf).argmax()
+    return Decision(float(thresholds[best]), float(torch.minimum(chance, new_hits)[best]))
