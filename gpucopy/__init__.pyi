@@ -7,3 +7,8 @@ from .stats.copies import copy_rate as copy_rate
 from .stats.quality import frechet_distance as frechet_distance
 from .stats.quality import kernel_distance as kernel_distance
 from .stats.quality import precision_recall as precision_recall
+from .errors import GpucopyError as GpucopyError
+from .evaluation.reference import Reference as Reference
+from .evaluation.reference import evaluate as evaluate
+from .evaluation.report import Report as Report
+from .settings import Settings as Settings

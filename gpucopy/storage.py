@@ -1,9 +1,11 @@
 """Writing files so that a crash or a full disk never leaves half of one, and versioned tensor files."""
 
+import csv
+import io
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +38,23 @@ def write_files(folder: PathLike, texts: dict[str, str]) -> None:
         for name, text in texts.items():
             draft = stack.enter_context(replacing(Path(folder, name)))
             draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=1, allow_nan=False) + "\n"
+
+
+def to_csv(columns: list[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(columns)
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def check_version(header: Any, kind: str, version: int, path: PathLike) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ NAMES = (*DINOV2, "inception", "pixels")
 class Backbone(NamedTuple):
     prepare: Callable[[Tensor], Tensor]  # uint8 NCHW of any size to the network's input
     network: nn.Module
+    digest: str  # of the weights as they were given
 
 
 class Pixels(nn.Module):
@@ -61,11 +63,11 @@ def build(backbone: str | nn.Module, weights: str | None, dtype: torch.dtype) ->
         raise InputError("weights apply to named networks, not to 'pixels' or your own module")
     if isinstance(backbone, nn.Module):
         # A copy, so that the user's module keeps its mode and device.
-        return Backbone(Tensor.contiguous, Wrapped(copy.deepcopy(backbone), dtype))
+        return Backbone(Tensor.contiguous, Wrapped(copy.deepcopy(backbone), dtype), _digest(backbone.state_dict()))
     if not isinstance(backbone, str):
         raise InputError(f"backbone must be a name or a torch module, not {type(backbone).__name__}")
     if backbone == "pixels":
-        return Backbone(thumbnails, Pixels())
+        return Backbone(thumbnails, Pixels(), "")
     if backbone in DINOV2:
         return _dinov2(backbone, weights, dtype)
     return _inception(weights, dtype) if backbone == "inception" else _timm(backbone, weights, dtype)
@@ -78,15 +80,16 @@ def _dinov2(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
         if state["cls_token"].shape[-1] != width or {"reg_token", "register_tokens"} & state.keys():
             raise ValueError("they belong to another DINOv2 model")
         network = dinov2.DinoV2(state, depth, dtype)
-    return Backbone(functools.partial(resize, height=dinov2.SIZE, width=dinov2.SIZE), network)
+    return Backbone(functools.partial(resize, height=dinov2.SIZE, width=dinov2.SIZE), network, _digest(state))
 
 
 def _inception(weights: str | None, dtype: torch.dtype) -> Backbone:
     from gpucopy.images import inception
 
     with _loading("inception", weights, inception.URL_INCEPTION_V3):
-        network = inception.Inception(_read(weights) if weights else inception.download(), dtype)
-    return Backbone(inception.prepare, network)
+        state = _read(weights) if weights else inception.download()
+        network = inception.Inception(state, dtype)
+    return Backbone(inception.prepare, network, _digest(state))
 
 
 def _timm(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
@@ -102,7 +105,15 @@ def _timm(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
     config = timm.data.resolve_model_data_config(network)
     _, height, width = config["input_size"]
     wrapped = Wrapped(network, dtype, config["mean"], config["std"])
-    return Backbone(functools.partial(resize, height=height, width=width), wrapped)
+    return Backbone(functools.partial(resize, height=height, width=width), wrapped, _digest(network.state_dict()))
+
+
+def _digest(state: dict[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(state.items()):
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
 
 
 @contextmanager

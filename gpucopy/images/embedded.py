@@ -1,11 +1,13 @@
 """What is kept of a set of images once it is embedded, and its file format."""
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from gpucopy.images.resize import thumbnails
 from gpucopy.storage import PathLike, load_tensors, save_tensors
 
 FORMAT, VERSION = "gpucopy-features", 1
@@ -32,12 +34,15 @@ class Embedded:
     def name(self, row: int) -> str:
         return self.name_at(self.position(row))
 
-    def picture(self, row: int) -> Tensor | None:
-        """The image (3, h, w), read again from its source if possible, else its thumbnail."""
+    def picture(self, position: int) -> Tensor | None:
+        """The image (3, h, w) from its source, if that still holds the one that was evaluated; else its thumbnail."""
         if self.thumbnails is None:
             return None
-        original = self.original_at(self.position(row))
-        return (self.thumbnails[row] if original is None else original).cpu()
+        thumbnail = self.thumbnails[bisect.bisect_left(self.positions, position) if self.positions else position].cpu()
+        original = self.original_at(position)
+        if original is None or (thumbnails(original[None])[0].float() - thumbnail).abs().mean() > 1:
+            return thumbnail
+        return original
 
     def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {"features": self.features, "thumbnails": self.thumbnails}
@@ -49,8 +54,8 @@ class Embedded:
     def unpack(cls, tensors: dict[str, Tensor], details: dict[str, Any], prefix: str = "") -> "Embedded":
         names, positions = details["names"], details["positions"]
         by_position = names if positions is None else dict(zip(positions, names, strict=True))
-        features, thumbnails = tensors[f"{prefix}features"], tensors.get(f"{prefix}thumbnails")
-        return cls(features, thumbnails, by_position.__getitem__, details["made_by"], details["skipped"], positions)
+        features, small = tensors[f"{prefix}features"], tensors.get(f"{prefix}thumbnails")
+        return cls(features, small, by_position.__getitem__, details["made_by"], details["skipped"], positions)
 
     def save(self, path: PathLike) -> None:
         save_tensors(path, FORMAT, VERSION, *self.pack())

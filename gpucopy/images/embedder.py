@@ -1,7 +1,5 @@
 """The one contract for all backbones: uint8 NCHW in, float32 features out."""
 
-import functools
-import hashlib
 import itertools
 from typing import Self, get_args
 
@@ -51,7 +49,8 @@ class Embedder(nn.Module):
         self.precision = str(dtype).removeprefix("torch.")
         self.batch_size = batch_size or (512 if backbone == "pixels" else tiling(chosen).batch)
         with seeded(0), exact_math():  # building a network draws random numbers
-            self.prepare, self.network = backbones.build(backbone, str(weights) if weights else None, dtype)
+            self.prepare, self.network, digest = backbones.build(backbone, str(weights) if weights else None, dtype)
+        self.identity = {"backbone": self.name, "precision": self.precision, "weights_digest": digest}
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         self.to(chosen).requires_grad_(False).eval()
 
@@ -62,14 +61,6 @@ class Embedder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Stays in evaluation mode, even inside a model that trains."""
         return super().train(False)
-
-    @functools.cached_property
-    def identity(self) -> dict[str, str]:
-        """What made these features: the backbone, its precision, and a digest of the weights as they are used."""
-        digest = hashlib.sha256()
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        return {"backbone": self.name, "precision": self.precision, "weights_digest": digest.hexdigest()[:32]}
 
     @exact_math()
     def forward(self, images: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpucopy.errors import GpucopyError, InputError
 from gpucopy.features import check_count, check_features
-from gpucopy.hardware import exact_math, usable_cores
+from gpucopy.hardware import usable_cores
 from gpucopy.images.arrays import Array
 from gpucopy.images.decode import Decoded, Raw, Reading, check_fills, check_within, decode
 from gpucopy.images.embedded import Embedded
@@ -31,6 +31,8 @@ def spans(whole: range, size: int) -> list[range]:
 
 def open_role(given: Any, role: str, settings: Settings, minimum: int = 1) -> "Reader | Embedded":
     """Everything that can be checked without a backbone is checked here. Ready-made features are loaded."""
+    if isinstance(given, Reader):
+        return given
     if isinstance(given, str | os.PathLike) and os.fspath(given).endswith(".safetensors"):
         given = Embedded.load(given)
     if not isinstance(given, Embedded):
@@ -62,11 +64,10 @@ class Reader:
         first = self._checked(decode(head[:1], reading), 0).runs
         pixels = max([run[:1].numel() // 3 for run in first] + [1])
         self.job_size = max(1, min(getattr(source, "job_size", 1), JOB_PIXELS // pixels))
+        self.first: Tensor | None = None  # the first image
         if not self.holds_features:
             self._check_values(tensors)
-            with exact_math():
-                for run in first:
-                    frame(run[:1], reading.resize, reading.crop)
+            self.first = frame(first[0][:1].cpu(), reading.resize, reading.crop) if first else None
 
     def _check_values(self, head: list[Tensor]) -> None:
         """Arrays are checked whole; a Dataset or stream by its first images now, and by the rest as they come."""

@@ -12,6 +12,8 @@ from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats.moments import mean_and_covariance
 
+K, SUBSETS, SUBSET_SIZE = 3, 100, 1000  # torch-fidelity's defaults
+
 
 @dataclass(frozen=True)
 class PrecisionRecall:
@@ -57,7 +59,7 @@ class QualityReference:
         return max(0.0, float((mean - real_mean).square().sum() + covariance.trace() + root.square().sum() - 2 * overlap))
 
     @exact_math()
-    def precision_recall(self, generated: Tensor, k: int) -> PrecisionRecall:
+    def precision_recall(self, generated: Tensor, k: int = K) -> PrecisionRecall:
         samples = Index(generated, self.backend, self.device)
         if k not in self._radii:
             self._radii[k] = _ball_radii(self._index, k)
@@ -67,7 +69,7 @@ class QualityReference:
         return PrecisionRecall(precision, recall, int(per_real_ball.sum()) / (k * len(generated)), coverage)
 
     @exact_math()
-    def kernel_distance(self, generated: Tensor, subsets: int, subset_size: int, seed: int) -> KernelDistance:
+    def kernel_distance(self, generated: Tensor, subsets: int = SUBSETS, subset_size: int = SUBSET_SIZE, seed: int = 0) -> KernelDistance:
         size = min(subset_size, len(generated), len(self.real))
         estimates = []
         for number in range(1 if size == len(generated) == len(self.real) else subsets):
@@ -133,7 +135,7 @@ def frechet_distance(generated: Features, *, real: Features, device: Device = No
 
 
 def precision_recall(
-    generated: Features, *, real: Features, k: int = 3, backend: str = "auto", device: Device = None
+    generated: Features, *, real: Features, k: int = K, backend: str = "auto", device: Device = None
 ) -> PrecisionRecall:
     """Precision and recall (Kynkäänniemi et al. 2019), with density and coverage (Naeem et al. 2020).
 
@@ -154,8 +156,8 @@ def kernel_distance(
     generated: Features,
     *,
     real: Features,
-    subsets: int = 100,
-    subset_size: int = 1000,
+    subsets: int = SUBSETS,
+    subset_size: int = SUBSET_SIZE,
     seed: int = 0,
     device: Device = None,
 ) -> KernelDistance:

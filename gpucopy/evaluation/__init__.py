@@ -1,0 +1,1 @@
+"""Checks inputs, embeds them, runs the statistics and assembles a report."""
