@@ -12,3 +12,4 @@ from .evaluation.reference import Reference as Reference
 from .evaluation.reference import evaluate as evaluate
 from .evaluation.report import Report as Report
 from .settings import Settings as Settings
+from .callback import MemorizationCallback as MemorizationCallback

@@ -1,7 +1,9 @@
 """The errors whose message is all that a user needs."""
 
 import importlib
+import pkgutil
 from types import ModuleType
+from typing import Any
 
 
 class GpucopyError(Exception):
@@ -27,6 +29,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise MissingExtraError(
             f'{module} could not be imported ({error}). In your gpucopy checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def import_named(path: str, what: str) -> Any:
+    """The class or function at a user's import path, such as my_package.models.Net."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"{what} {path!r} could not be imported: {brief(error)}") from error
 
 
 def brief(error: BaseException) -> str:

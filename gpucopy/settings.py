@@ -58,6 +58,9 @@ class Settings:
     progress: bool = True
 
     def __post_init__(self) -> None:
+        for name in ("weights", "device"):  # a Path or a torch.device will do
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
         for field in dataclasses.fields(self):
             if get_origin(field.type) is Literal:
                 check_choice(field.name, getattr(self, field.name), get_args(field.type))
@@ -72,13 +75,8 @@ class Settings:
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "Settings":
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in options.keys() - known:
-            close = difflib.get_close_matches(name, [*known, *ROLES, "backbone"], n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-            raise InputError(f"there is no option {name!r}. {hint}")
-        as_text = {name: str(options[name]) for name in ("weights", "device") if options.get(name) is not None}
-        return cls(**options | as_text)
+        check_option_names(options)
+        return cls(**options)
 
     def range_of(self, role: str) -> Range:
         stated = self.value_range.get(role, (0, 1)) if isinstance(self.value_range, dict) else self.value_range
@@ -89,6 +87,14 @@ class Settings:
         if not -math.inf < low < high < math.inf:
             raise InputError(f"value_range must be a pair (low, high) with low < high, not {stated!r}")
         return low, high
+
+
+def check_option_names(options: dict[str, Any]) -> None:
+    known = [field.name for field in dataclasses.fields(Settings)]
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(name, [*known, *ROLES, "backbone"], n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+        raise InputError(f"there is no option {name!r}. {hint}")
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

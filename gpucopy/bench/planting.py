@@ -1,13 +1,14 @@
 """Sample sets with a known answer: training images, altered, planted among images that are not copies."""
 
 import io
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-from gpucopy.errors import InputError
+from gpucopy.settings import check_choice
 
 Distortion = Callable[[Image.Image, np.random.Generator], Image.Image]
 
@@ -53,12 +54,13 @@ _KINDS: dict[str, Callable[[float], Distortion]] = {
 
 
 def distort(images: Any, distortion: str, rng: np.random.Generator) -> list[np.ndarray]:
-    """Alter uint8 images (h, w) or (h, w, 3). A distortion is a kind and its strength, such as "noise 12"."""
-    kind, _, strength = distortion.partition(" ")
-    if kind not in _KINDS:
-        raise InputError(f"a distortion must start with one of {', '.join(_KINDS)}, not {distortion!r}")
-    alter = _KINDS[kind](float(strength or 0))
-    return [np.asarray(alter(Image.fromarray(image), rng)) for image in images]
+    """Alter uint8 images by a kind and its strength, such as "noise 12". Several, joined by commas, take turns."""
+    alterations = []
+    for kind, _, strength in (each.strip().partition(" ") for each in distortion.split(",")):
+        check_choice("a distortion", kind, tuple(_KINDS))
+        alterations.append(_KINDS[kind](float(strength or 0)))
+    pairs = zip(images, itertools.cycle(alterations))
+    return [np.asarray(alter(Image.fromarray(image), rng)) for image, alter in pairs]
 
 
 class Planted(NamedTuple):

@@ -38,14 +38,14 @@ class RealSide:
             self.ct = CTReference(train.features, heldout.features, *options, device)
         self._detectors: dict[bool, CopyDetector] = {}
 
-    def views(self, images: Embedded, with_pixels: bool) -> Views:
+    def _views(self, images: Embedded, with_pixels: bool) -> Views:
         # The pixels backbone's features add nothing to its thumbnails.
         redundant = with_pixels and (self.train.made_by or {}).get("backbone") == "pixels"
         return Views(None if redundant else images.features, images.thumbnails if with_pixels else None)
 
-    def detector(self, with_pixels: bool) -> CopyDetector:
+    def _detector(self, with_pixels: bool) -> CopyDetector:
         if with_pixels not in self._detectors:
-            train, heldout = (self.views(each, with_pixels) if each else None for each in (self.train, self.heldout))
+            train, heldout = (self._views(each, with_pixels) if each else None for each in (self.train, self.heldout))
             assert train
             detector = CopyDetector(train, heldout, self.settings.seed, self.settings.backend, self.device)
             if heldout:
@@ -53,11 +53,21 @@ class RealSide:
             self._detectors[with_pixels] = detector
         return self._detectors[with_pixels]
 
+    def prepare(self) -> None:
+        """Do now, with its checks, the work that would wait for the first samples."""
+        self._detector(self.has_pixels)
+        if self.ct:
+            _ = self.ct.partition
+
+    def find_copies(self, samples: Embedded) -> tuple[CopyDetector, CopyRateResult]:
+        with_pixels = self.has_pixels and samples.thumbnails is not None
+        detector = self._detector(with_pixels)
+        return detector, detector.detect(self._views(samples, with_pixels))
+
 
 def assemble(samples: Embedded, real: RealSide) -> Report:
-    with_pixels = real.has_pixels and samples.thumbnails is not None
-    detector = real.detector(with_pixels)
-    found, chance = detector.detect(real.views(samples, with_pixels)), closest(detector.matcher.chance)
+    detector, found = real.find_copies(samples)
+    chance = closest(detector.matcher.chance)
     ct = real.ct.test(samples.features) if real.ct else None
     modified = real.ct.modified_test(samples.features) if real.ct else None
 

@@ -1,7 +1,6 @@
 """Self-contained HTML pages: templates with autoescaping, and pictures and plots as data URIs."""
 
 import base64
-import functools
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from gpucopy.evaluation import summary
+from gpucopy.images.embedded import Embedded
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,25 +65,35 @@ def _histogram(counts: dict[str, list[float]], real: str, label: str, log: bool 
         return plot_uri(figure)
 
 
-def render_report(report: "Report") -> str:
-    @functools.cache
-    def picture(role: str, position: int) -> str | None:
-        pixels = report.images[role].picture(position) if role in report.images else None
-        if pixels is None:
-            return None
-        image, file = Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy()), io.BytesIO()
-        kind = "png" if max(image.size) <= 96 else "jpeg"
-        image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-        image.save(file, kind, quality=88)
-        return _data_uri(kind, file)
+def _picture(images: Embedded, position: int) -> str | None:
+    pixels = images.picture(position)
+    if pixels is None:
+        return None
+    image, file = Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy()), io.BytesIO()
+    kind = "png" if max(image.size) <= 96 else "jpeg"
+    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    image.save(file, kind, quality=88)
+    return _data_uri(kind, file)
 
+
+def _pictures(report: "Report") -> dict[tuple[str, int], str | None]:
+    pairs = {"generated": report.closest, "heldout": report.audit.heldout_pairs, "train": report.audit.train_pairs}
+    cells = report.ct_details["cells"] if report.ct_details else []
+    wanted = {(role, pair.index) for role in pairs for pair in pairs[role]}
+    wanted |= {("train", match.source) for matches in (*pairs.values(), report.most_copied) for match in matches}
+    wanted |= {("generated", position) for cell in cells for position in cell["examples"]}
+    # In order, since a compressed archive can only be read forward.
+    return {(role, at): _picture(report.images[role], at) for role, at in sorted(wanted) if role in report.images}
+
+
+def render_report(report: "Report") -> str:
     real = "held-out" if report.counts["heldout"] else "training, each left out"
     details = report.ct_details
     return render(
         "report.html",
         report=report,
         summary=summary,
-        picture=picture,
+        pictures=_pictures(report),
         score_plot=_histogram(report.scores, real, "match score (0 is an exact copy)", log=True),
         distance_plot=details and _histogram(details["distances"], real, "distance to the nearest training image"),
     )

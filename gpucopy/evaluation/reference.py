@@ -56,7 +56,7 @@ class Reference:
         self._check_compatible(opened)
         self.train = self._embed(opened["train"])
         self.heldout = self._embed(opened["heldout"]) if "heldout" in opened else None
-        self._real = RealSide(self.train, self.heldout, settings, self.device)
+        self.real_side = RealSide(self.train, self.heldout, settings, self.device)
         return opened
 
     @functools.cached_property
@@ -75,18 +75,26 @@ class Reference:
         roles.check_same_backbone(**makers)
         check_dimensions(**widths)
 
-    def _embed(self, opened: Reader | Embedded) -> Embedded:
+    def _embed(self, opened: Reader | Embedded, minimum: int = MIN_SAMPLES) -> Embedded:
         if isinstance(opened, Reader):
             role, opened = opened.role, embed_reader(opened, self.embedder, self.settings)
-            check_count(len(opened), role, MIN_SAMPLES)
+            check_count(len(opened), role, minimum)
         return dataclasses.replace(opened, features=place(opened.features, self.device))
 
-    def evaluate(self, generated: Any) -> Report:
-        opened = open_role(generated, "generated", self.settings, MIN_SAMPLES)
+    def embed(self, generated: Any, minimum: int = MIN_SAMPLES) -> Embedded:
+        """Samples, checked against this reference and embedded. `evaluate` takes the result as it is."""
+        opened = open_role(generated, "generated", self.settings, minimum)
         self._check_compatible({"train": self.train, "generated": opened})
-        samples = self._embed(opened)
+        samples = self._embed(opened, minimum)
         check_dimensions(train=self.train.features.shape[1], generated=samples.features.shape[1])
-        return assemble(samples, self._real)
+        return samples
+
+    def evaluate(self, generated: Any) -> Report:
+        return assemble(self.embed(generated), self.real_side)
+
+    def quieten(self) -> None:
+        """Show no more progress bars."""
+        self.settings = dataclasses.replace(self.settings, progress=False)
 
     def save(self, path: PathLike) -> None:
         """Write the features, thumbnails, names and options to one safetensors file."""

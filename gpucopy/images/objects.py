@@ -1,5 +1,6 @@
 """Sources that are Python objects: Datasets, DataLoaders and iterables."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -86,12 +87,7 @@ class Loader(Items):
     job_size = 64
 
     def __init__(self, loader: DataLoader, role: str) -> None:
-        batches: Any = loader.batch_sampler
-        whole = isinstance(getattr(batches, "sampler", None), _WHOLE_SET_SAMPLERS)
-        with seeded(0):
-            drawn = getattr(batches, "sampler", None) or itertools.chain.from_iterable(batches)
-            order = None if whole else sorted(set(map(int, drawn)))
-        super().__init__(loader.dataset, role, order)
+        super().__init__(loader.dataset, role, _drawn_from(loader))
         self.loader = loader
 
     def fetch(self, span: range) -> list[Raw]:
@@ -117,6 +113,18 @@ class Loader(Items):
             if count_of(raws) != len(span):
                 raise InputError(f"{self.role}'s collate_fn made {count_of(raws)} images of {len(span)} items")
             yield raws
+
+
+def _drawn_from(loader: DataLoader) -> list[int] | None:
+    """The items that a loader's sampler picks among, if not all."""
+    batches: Any = loader.batch_sampler
+    sampler = getattr(batches, "sampler", None)
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # inside Lightning's DDP wrapper
+    if isinstance(sampler, _WHOLE_SET_SAMPLERS):
+        return None
+    with seeded(0):  # and on a copy, as a sampler may have a generator of its own
+        drawn = copy.deepcopy(batches if sampler is None else sampler, {id(loader.dataset): loader.dataset})
+        return sorted(set(map(int, itertools.chain.from_iterable(drawn) if sampler is None else drawn)))
 
 
 class Stream:

@@ -116,6 +116,11 @@ def _members(samples: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, Te
     return rows, distances[by_row]
 
 
+def halves(samples: Tensor, seed: int) -> list[Tensor]:
+    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
+    return [samples[half.to(samples.device)] for half in order.tensor_split(2)]
+
+
 def data_copy_detect(
     generated: Features | Callable[[int], Features],
     *,
@@ -158,8 +163,7 @@ def data_copy_detect(
     else:
         samples = check_sets(chosen, 1, train=real, generated=generated)[1][1]
         check_count(len(samples), "generated", 2)
-        order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
-        first, second = (samples[half.to(samples.device)] for half in order.tensor_split(2))
+        first, second = halves(samples, seed)
 
     with exact_math():
         index, gamma, slack = Index(real, backend, chosen), gamma or 0.5 / len(real), 1 + epsilon

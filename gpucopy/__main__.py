@@ -1,0 +1,5 @@
+import sys
+
+from gpucopy.cli import main
+
+sys.exit(main())

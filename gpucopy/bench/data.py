@@ -1,0 +1,98 @@
+"""A benchmark's real data, in the two forms needed: arrays for generators to alter, and a `Reference` to judge by."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpucopy.bench.moons import two_moons
+from gpucopy.errors import InputError
+from gpucopy.evaluation.reference import Reference
+from gpucopy.images.embedded import Embedded
+from gpucopy.images.opening import open_source
+from gpucopy.images.reader import open_role
+from gpucopy.images.resize import frame
+from gpucopy.settings import Settings
+from gpucopy.stats.kmeans import assign, fit_centres
+
+
+def read_all(source: Any, role: str, settings: Settings) -> np.ndarray:
+    """Features (n, d), or uint8 images (n, h, w, 3), or an array of such images where their sizes differ."""
+    reader = open_role(source, role, settings)
+    if isinstance(reader, Embedded):
+        return reader.features.cpu().numpy()
+    runs = [run for job in reader.decoded([range(reader.count or 0)]) for run in job.runs]
+    arrays = [frame(run, reader.reading.resize, reader.reading.crop).permute(0, 2, 3, 1).numpy() for run in runs]
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    return np.fromiter((image for array in arrays for image in array), dtype=object)
+
+
+def as_source(samples: Any) -> Any:
+    return list(samples) if getattr(samples, "dtype", None) == np.dtype(object) else samples
+
+
+class Data:
+    """Generators read `train` and `unseen`. A source is loaded into memory only if one does, or to cut it."""
+
+    def __init__(
+        self, train: Any, heldout: Any, train_size: int | None, heldout_size: int | None, backbone: Any, settings: Settings
+    ) -> None:
+        kind, _, argument = train.partition(":") if isinstance(train, str) else ("", "", "")
+        if kind in ("moons", "tiles"):
+            train_size, heldout_size = train_size or 500, heldout_size or 250
+            if kind == "moons":
+                pool = two_moons(train_size + heldout_size + 400_000, float(argument), np.random.default_rng(settings.seed))
+            else:
+                from gpucopy.bench.tiles import photo_tiles
+
+                pool = photo_tiles(int(argument))
+            heldout, train = pool[:heldout_size], pool[heldout_size:]
+        self._source, self._size, self.settings = train, train_size, settings
+        if heldout is not None and heldout_size:
+            heldout = as_source(read_all(heldout, "heldout", settings)[:heldout_size])
+        chosen = as_source(self.train) if train_size else train
+        self.reference = Reference(train=chosen, heldout=heldout, backbone=backbone, **vars(settings))
+        self._heldout = heldout
+        self._memory: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def _pool(self) -> np.ndarray:
+        return read_all(self._source, "train", self.settings)
+
+    @property
+    def train(self) -> np.ndarray:
+        return self._pool[: self._size]
+
+    @functools.cached_property
+    def heldout(self) -> np.ndarray | None:
+        return None if self._heldout is None else read_all(self._heldout, "heldout", self.settings)
+
+    @property
+    def unseen(self) -> np.ndarray:
+        """Real data that is neither trained on nor held out."""
+        if len(self.train) == len(self._pool):
+            raise InputError("this generator needs unseen real images: set train_size below the training set's size")
+        return self._pool[len(self.train) :]
+
+    @functools.cached_property
+    def unseen_labels(self) -> np.ndarray:
+        """The data set's classes; where it has none, ten k-means clusters."""
+        labels = getattr(getattr(open_source(self._source, "train"), "dataset", None), "targets", None)
+        if isinstance(self._source, str) and self._source.endswith(".npz"):
+            with np.load(self._source) as archive:
+                labels = archive.get("arr_1")
+        if labels is not None:
+            return np.asarray(labels)[len(self.train) :]
+        return assign(self.unseen_features, fit_centres(self.unseen_features, 10, seed=0)).cpu().numpy()
+
+    @functools.cached_property
+    def unseen_features(self) -> torch.Tensor:
+        return self.reference.embed(as_source(self.unseen)).features
+
+    def remember(self, key: Any, make: Any) -> Any:
+        """Keeps what all draws share, such as a fitted model."""
+        if key not in self._memory:
+            self._memory[key] = make()
+        return self._memory[key]

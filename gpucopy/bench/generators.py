@@ -1,0 +1,119 @@
+"""The built-in generators. Each is a function of (data, count, rng) and its own arguments, as a user's is."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpucopy.bench import planting
+from gpucopy.bench.data import Data, read_all
+from gpucopy.bench.moons import copying_mixture
+from gpucopy.bench.vae import train_vae
+from gpucopy.errors import InputError
+from gpucopy.hardware import seeded
+from gpucopy.settings import check_choice
+
+Rng = np.random.Generator
+
+
+@dataclass(frozen=True)
+class Draw:
+    samples: Any
+    sources: np.ndarray | None = None  # if known: each sample's training image, or −1
+    log_likelihood: Callable[[np.ndarray], float] | None = None  # the model's mean over some real data
+
+
+def _pick(pool: np.ndarray, count: int, rng: Rng) -> np.ndarray:
+    if count > len(pool):
+        raise InputError(f"num_samples is {count}, but this generator has only {len(pool)} images to draw from")
+    return pool[rng.choice(len(pool), count, replace=False)]
+
+
+def _altered(images: np.ndarray, distortion: str, rng: Rng) -> np.ndarray:
+    return planting.plant(images, images, 1, distortion, rng).images if distortion != "exact" else images
+
+
+def unseen(data: Data, count: int, rng: Rng, kind: str = "plain", distortion: str = "exact") -> Draw:
+    """Real images that were not trained on, so none is a copy. "typical" and "one class" may give fewer."""
+    check_choice("an unseen generator's kind", kind, ("plain", "typical", "one class", "blended", "ten repeated"))
+    pool = data.unseen
+    if kind == "typical":
+        distances = (data.unseen_features - data.unseen_features.mean(0)).norm(dim=1)
+        pool = pool[distances.argsort()[: len(pool) // 5].cpu().numpy()]
+    elif kind == "one class":
+        pool = pool[data.unseen_labels == rng.choice(data.unseen_labels)]
+    elif kind == "blended":
+        pool = planting.blend_toward_class_mean(pool, data.unseen_labels, 0.5)
+    elif kind == "ten repeated":
+        pool = _pick(pool, 10, rng)[np.arange(count) % 10]
+    images = _altered(_pick(pool, min(count, len(pool)), rng), distortion, rng)
+    return Draw(images, np.full(len(images), -1))
+
+
+def planted(
+    data: Data,
+    count: int,
+    rng: Rng,
+    share: float,
+    distortion: str = "exact",
+    among: str | None = None,
+    others: str = "exact",
+    sources: int | None = None,
+) -> Draw:
+    """Altered training images among unseen ones, or among the samples at `among`, which get the distortion `others`.
+
+    The copies are of distinct images, or of just `sources` different ones.
+    """
+    pool = data.remember(among, lambda: read_all(among, "generated", data.settings)) if among else data.unseen
+    few = rng.choice(len(data.train), sources, replace=False).tolist() if sources else None
+    return Draw(*planting.plant(_altered(_pick(pool, count, rng), others, rng), data.train, share, distortion, rng, few))
+
+
+def moons_mixture(data: Data, count: int, rng: Rng, rho: float) -> Draw:
+    return Draw(copying_mixture(data.train, rho, count, rng))
+
+
+def _unit(points: np.ndarray) -> torch.Tensor:
+    """Flat, with images in [0, 1] and grey ones in one channel."""
+    if points.dtype != np.uint8:
+        return torch.from_numpy(points).double()
+    return torch.from_numpy(points[..., :1] if (points[..., 1:] == points[..., :1]).all() else points).flatten(1) / 255
+
+
+def _shaped_like(train: np.ndarray, flat: torch.Tensor) -> np.ndarray:
+    if train.dtype != np.uint8:
+        return flat.numpy()
+    return (flat.clamp(0, 1) * 255).round().byte().view(len(flat), *train.shape[1:3], -1).numpy()
+
+
+def kde(data: Data, count: int, rng: Rng, sigma: float) -> Draw:
+    """A Gaussian kernel density estimate: a training point plus noise."""
+    train = data.remember("unit", lambda: _unit(data.train))
+
+    def log_likelihood(points: np.ndarray) -> float:
+        blocks = _unit(points).split(256)
+        sums = torch.cat([(torch.cdist(block, train).square() / (-2 * sigma**2)).logsumexp(1) for block in blocks])
+        return float(sums.mean()) - math.log(len(train)) - train.shape[1] / 2 * math.log(2 * math.pi * sigma**2)
+
+    noise = torch.from_numpy(rng.normal(0, sigma, (count, train.shape[1])))
+    return Draw(_shaped_like(data.train, train[rng.integers(0, len(train), count)] + noise), None, log_likelihood)
+
+
+def vae(data: Data, count: int, rng: Rng, latent: int, epochs: int = 20) -> Draw:
+    """A dense VAE whose width grows with `latent`. It is trained once; its likelihood is the ELBO."""
+    device = data.reference.device
+    model = data.remember(("vae", latent, epochs), lambda: train_vae(_unit(data.train).to(device), latent, epochs))
+
+    def elbo(points: np.ndarray) -> float:
+        with seeded(0), torch.no_grad():
+            return float(model.elbo(_unit(points).to(device)))
+
+    with torch.no_grad():
+        samples = model.decoder(torch.from_numpy(rng.standard_normal((count, latent), np.float32)).to(device)).sigmoid()
+    return Draw(_shaped_like(data.train, samples.cpu()), None, elbo)
+
+
+BUILT_IN: dict[str, Callable[..., Draw]] = {each.__name__: each for each in (unseen, planted, moons_mixture, kde, vae)}

@@ -1,0 +1,85 @@
+"""Runs every generator against every metric, over several seeds."""
+
+import functools
+import inspect
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from gpucopy.bench.data import Data, as_source
+from gpucopy.bench.generators import BUILT_IN, Draw
+from gpucopy.bench.metrics import METRICS, Trial
+from gpucopy.bench.options import Study
+from gpucopy.bench.results import Measurement, save
+from gpucopy.errors import InputError, import_named
+from gpucopy.images.reader import open_role
+from gpucopy.settings import Settings, check_choice, check_whole
+
+
+@dataclass(frozen=True)
+class Case:
+    """One generator at one point of its sweep."""
+
+    name: str
+    point: dict[str, Any]
+    draw: Callable[[Data, np.random.Generator], Any]
+    seeds: int
+
+
+def _cases(entry: dict[str, Any], study: Study, settings: Settings) -> Iterator[Case]:
+    for key in entry:
+        check_choice("a generator's key", key, ("name", "samples", "kind", "args", "sweep"))
+    if ("samples" in entry) == ("kind" in entry):
+        raise InputError(f"a generator needs either samples or a kind: {entry}")
+    name = str(entry.get("name", entry.get("kind", entry.get("samples"))))
+    if "samples" in entry:
+        open_role(entry["samples"], "generated", settings)
+        yield Case(name, {}, lambda *_: entry["samples"], seeds=1)  # they are the same for every seed
+        return
+    if "." not in entry["kind"]:
+        check_choice("a generator's kind, if not an import path,", entry["kind"], tuple(BUILT_IN))
+    function, sweep = BUILT_IN.get(entry["kind"]) or import_named(entry["kind"], "the generator"), entry.get("sweep", {})
+    for values in itertools.product(*sweep.values()):
+        point = dict(zip(sweep, values, strict=True))
+        arguments = entry.get("args", {}) | point
+        count = arguments.pop("num_samples", study.num_samples)
+        try:
+            inspect.signature(function).bind(None, count, None, **arguments)
+        except TypeError as error:
+            raise InputError(f"the generator {name}: {error}") from error
+        yield Case(name, point, functools.partial(_call, function, count, arguments), study.seeds)
+
+
+def _call(function: Callable[..., Any], count: int, arguments: Any, data: Data, rng: np.random.Generator) -> Any:
+    return function(data, count, rng, **arguments)
+
+
+def run_study(study: Study, backbone: str, settings: Settings, out: Path) -> list[Measurement]:
+    check_whole("seeds", study.seeds)
+    for metric in study.metrics:
+        check_choice("a metric", metric, tuple(METRICS))
+    cases = [case for entry in study.generators for case in _cases(entry, study, settings)]
+    data = Data(study.train, study.heldout, study.train_size, study.heldout_size, backbone, settings)
+    data.reference.real_side.prepare()
+    data.reference.quieten()
+    rows = []
+    draws = [(case, seed) for case in cases for seed in range(case.seeds)]
+    for case, seed in tqdm(draws, study.title, unit=" draws", disable=None if settings.progress else True):
+        drawn = case.draw(data, np.random.default_rng([settings.seed, seed, 1]))
+        draw = drawn if isinstance(drawn, Draw) else Draw(drawn)
+        trial = Trial(data, draw, data.reference.embed(as_source(draw.samples)), seed)
+        for metric in study.metrics:
+            start = time.perf_counter()
+            values = METRICS[metric](trial)
+            seconds = time.perf_counter() - start
+            finite = {name: value for name, value in values.items() if math.isfinite(value)}
+            rows += [Measurement(case.name, case.point, seed, metric, *pair, seconds) for pair in finite.items()]
+    save(rows, study, data.reference.train.made_by, out)
+    return rows

@@ -1,0 +1,35 @@
+"""A small dense variational autoencoder, as a generator whose capacity can be varied."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from gpucopy.hardware import seeded
+
+
+def _layers(inputs: int, width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs))
+
+
+class VAE(nn.Module):
+    def __init__(self, pixels: int, latent: int) -> None:
+        super().__init__()
+        self.encoder, self.decoder = _layers(pixels, 10 * latent, 2 * latent), _layers(latent, 10 * latent, pixels)
+
+    def elbo(self, images: Tensor) -> Tensor:
+        mean, log_variance = self.encoder(images).chunk(2, 1)
+        logits = self.decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
+        return -(binary_cross_entropy_with_logits(logits, images, reduction="sum") + divergence) / len(images)
+
+
+def train_vae(images: Tensor, latent: int, epochs: int) -> VAE:
+    with seeded(0), torch.enable_grad():
+        model = VAE(images.shape[1], latent).to(images.device)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+        for _ in range(epochs):
+            for batch in torch.randperm(len(images), device=images.device).split(256):
+                optimizer.zero_grad()
+                (-model.elbo(images[batch])).backward()
+                optimizer.step()
+    return model

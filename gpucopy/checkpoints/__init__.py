@@ -1,0 +1,1 @@
+"""Samples and evaluates each checkpoint of a run."""

@@ -1,0 +1,114 @@
+"""The commands' options, from the command line and from YAML."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse.typing import ClosedUnitInterval
+
+import gpucopy
+from gpucopy.bench.options import Study
+from gpucopy.checkpoints.options import ModelOptions
+from gpucopy.errors import InputError
+from gpucopy.settings import DEFAULT_BACKBONE, Settings
+
+_COMMANDS = {
+    "evaluate": "Does a set of samples copy the training set?",
+    "checkpoints": "Sample and evaluate one checkpoint, or all of a run's.",
+    "benchmark": "Set the copy metrics beside FID, precision and recall.",
+    "embed": "Embed images into the cache, and optionally into a file.",
+    "cache": "List or clear the cached features.",
+    "demo": "Find planted copies among photographs that come with the installation.",
+}
+_SOURCE = "A folder, pattern, .npz, .npy, .zip, .tar or .parquet; see docs/data.md."
+
+
+def _command_parser(command: str) -> ArgumentParser:
+    usage = f"%(prog)s {dict(checkpoints='RUN ', embed='IMAGES ').get(command, '')}[options]"
+    parser = ArgumentParser(prog=f"gpucopy {command}", description=_COMMANDS[command], usage=usage, exit_on_error=False)
+    if command == "cache":
+        parser.add_argument("--clear", type=bool, default=False, help="Delete them.")
+        return parser
+    parser.add_argument("--config", action="config", help="A YAML file of these options, or a preset's name.")
+    if command == "checkpoints":
+        parser.add_argument("run", type=str, help="A checkpoint, a folder of them, or a diffusers pipeline.")
+    if command == "embed":
+        parser.add_argument("images", type=str, help=_SOURCE)
+        parser.add_argument("--out", type=str | None, help="A .safetensors file, which any command takes as a source.")
+    else:
+        parser.add_argument("--out", type=str, default=f"gpucopy-{command}", help="The folder for the results.")
+    if command in ("evaluate", "checkpoints"):
+        parser.add_argument("--train", type=str, required=True, help=f"All the training images. {_SOURCE}")
+        parser.add_argument("--heldout", type=str | None, help="Real images that the model never saw. C_T needs them.")
+        parser.add_argument("--fail_above", type=ClosedUnitInterval | None, help="Exit with 1 above this copy rate.")
+    if command == "evaluate":
+        parser.add_argument("--generated", type=str, required=True, help="The samples.")
+    backbones = "dinov2-small, dinov2-base, dinov2-large, inception, pixels, or a timm model."
+    parser.add_argument("--backbone", type=str, default=DEFAULT_BACKBONE, help=backbones)
+    if command == "checkpoints":
+        parser.add_class_arguments(ModelOptions)
+    if command == "benchmark":
+        parser.add_argument("--quick", type=bool, default=False, help="Run the small size, on built-in data.")
+        parser.add_class_arguments(Study)
+    parser.add_class_arguments(Settings)
+    if command == "checkpoints":
+        parser.set_defaults(quality=True)
+    return parser
+
+
+def _overview() -> str:
+    commands = "".join(f"  {name:<13}{summary}\n" for name, summary in _COMMANDS.items())
+    return f"usage: gpucopy COMMAND [options]\n\n{gpucopy.__doc__}\n\n{commands}\n`gpucopy COMMAND --help` lists the options."
+
+
+def _preset(name: str) -> str:
+    """A preset's name leads to configs/, in the installed package or beside it in a checkout."""
+    package = Path(gpucopy.__file__).parent
+    presets = {path.stem: path for folder in (package.parent, package) for path in (folder / "configs").glob("*.yaml")}
+    if Path(name).is_file():
+        return name
+    if name.removeprefix("configs/").removesuffix(".yaml") not in presets:
+        raise InputError(f"there is no file {name!r}, and the presets are {', '.join(sorted(presets))}")
+    return str(presets[Path(name).stem])
+
+
+def _normalise(arguments: Sequence[str], parser: ArgumentParser) -> list[str]:
+    """Accept dashes for underscores, and a switch without `true`. Configs go first, so that options override them."""
+    known = {action.dest: action.default for action in parser._actions}
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    configs, others = [], []
+    while words:
+        word = words.pop(0)
+        name = word[2:].replace("-", "_") if word.startswith("--") else None
+        if name and re.split(r"[.+]", name)[0] not in known:
+            _misspelt(word, name, list(known))
+        if name == "config" and words:
+            configs += ["--config", _preset(words.pop(0))]
+        elif name and (isinstance(known.get(name), bool) or name == "audit_train"):
+            others.append(f"--{name}={words.pop(0) if words and words[0].lower() in ('true', 'false') else 'true'}")
+        else:
+            others.append(f"--{name}" if name else word)
+    return configs + others
+
+
+def _misspelt(word: str, name: str, known: list[str], prefix: str = "--") -> NoReturn:
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {prefix}{close[0].replace('_', '-')}?" if close else "See --help."
+    raise InputError(f"{word} is not {'an option' if prefix else 'a command'}. {hint}")
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help", "--version"):
+        print(gpucopy.__version__ if command == "--version" else _overview())
+        raise SystemExit(0)
+    if command not in _COMMANDS:
+        _misspelt(command, command, list(_COMMANDS), prefix="")
+    parser = _command_parser(command)
+    try:
+        return command, parser.parse_args(_normalise(arguments[1:], parser)).as_dict()
+    except ArgumentError as error:
+        raise InputError(str(error)) from error
