@@ -72,10 +72,10 @@ def plant(
     base: Any, train: Any, share: float, distortion: str, rng: np.random.Generator, among: Sequence[int] | None = None
 ) -> Planted:
     """Replace `share` of `base` with altered training images: distinct ones, or repeats of those in `among`."""
-    count = round(share * len(base))
-    slots = rng.choice(len(base), count, replace=False)
+    # Whole permutations, so that under one seed a larger share holds the copies of a smaller one.
+    slots, order = rng.permutation(len(base))[: round(share * len(base))], rng.permutation(len(train))
     sources = np.full(len(base), -1)
-    sources[slots] = np.resize(among, count) if among else rng.choice(len(train), count, replace=count > len(train))
+    sources[slots] = np.resize(among or order, len(slots))
     images = base.copy()
     for slot, image in zip(slots, distort((train[source] for source in sources[slots]), distortion, rng), strict=True):
         images[slot] = image
