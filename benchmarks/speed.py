@@ -144,7 +144,7 @@ def statistics(inputs, results):
         "Fréchet distance": (lambda: gpucopy.frechet_distance(generated, real=train), fidelity_fid),
         "precision and recall": (
             lambda: gpucopy.precision_recall(generated, real=heldout),
-            lambda: metric_prc.prc_features_to_metric(heldout, generated, verbose=False),
+            lambda: metric_prc.prc_features_to_metric(generated, heldout, verbose=False),
         ),
         "KID": (
             lambda: gpucopy.kernel_distance(generated, real=heldout),

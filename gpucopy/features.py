@@ -21,6 +21,7 @@ def as_tensor(values: Any) -> Tensor:
         return values.detach()
     array = np.asarray(values)
     array = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
+    array = array.reshape(-1).reshape(array.shape)  # an axis of length 1 can keep a negative stride
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about read-only arrays
         return torch.from_numpy(array)
 

@@ -107,18 +107,15 @@ def exact_math() -> Iterator[None]:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
-            if operation.fp32_precision not in ("ieee", "none"):
-                stack.callback(_restore_precision, operation, operation.fp32_precision)
-                operation.fp32_precision = "ieee"
+        # Parents first: whatever still differs afterwards was set explicitly, and so can be put back exactly.
+        stack.callback(setattr, backends, "fp32_precision", backends.fp32_precision)
+        backends.fp32_precision = "ieee"
+        cuda, mkldnn = (backends.cudnn, backends.cuda.matmul, backends.cudnn.conv), backends.mkldnn
+        for level in (*cuda, mkldnn.matmul, mkldnn.conv):
+            if level.fp32_precision not in ("ieee", "none"):
+                stack.callback(setattr, level, "fp32_precision", level.fp32_precision)
+                level.fp32_precision = "ieee"
         yield
-
-
-def _restore_precision(operation: Any, precision: str) -> None:
-    # An inherited setting reads like an explicit one; writing it back would cut it off from its parent.
-    operation.fp32_precision = "none"
-    if operation.fp32_precision != precision:
-        operation.fp32_precision = precision
 
 
 @contextmanager

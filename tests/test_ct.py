@@ -42,7 +42,7 @@ def nearest(points, among):
 @pytest.mark.parametrize("modified", [False, True])
 def test_ct_matches_a_plain_version_given_the_cells(modified, device):
     train, heldout, generated = blobs(np.random.default_rng(1), 900, 500, 400)
-    generated[:40] = train[:40] + 0.1
+    generated[:40] = train[:40] + 0.1 * generated[:40]
     result = gpucopy.ct_test(generated, train=train, heldout=heldout, cells=5, modified=modified, device=device)
     if modified:
         generated, train = train, generated

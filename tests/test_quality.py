@@ -41,7 +41,7 @@ def test_precision_and_recall_match_torch_fidelity_and_prdc(device):
     generated, real = sets(1300, 1500)
     result = gpucopy.precision_recall(generated, real=real, k=3, device=device)
     assert vars(result) == pytest.approx(prdc.compute_prdc(real.double().numpy(), generated.double().numpy(), 3))
-    theirs = metric_prc.calculate_precision_recall_full(real.double(), generated.double(), 3)
+    theirs = metric_prc.calculate_precision_recall_full(generated.double(), real.double(), 3)
     assert (result.precision, result.recall) == pytest.approx(theirs)
 
 

@@ -16,7 +16,7 @@ import gpucopy
 from gpucopy import team
 from gpucopy.bench.options import Study
 from gpucopy.checkpoints.options import ModelOptions
-from gpucopy.errors import InputError, import_named
+from gpucopy.errors import GpucopyError, InputError, brief, import_named
 from gpucopy.evaluation.summary import percent
 from gpucopy.hardware import pick_device
 from gpucopy.images import cache as feature_cache
@@ -146,8 +146,13 @@ def _torchrun(options: Options) -> Iterator[None]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # A rank whose share was cached waits for one whose share was not.
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(hours=24))
-    with team.together():
-        yield
+    try:
+        with team.together():
+            yield
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo raises the plain type
+            raise GpucopyError(f"another process of this job has stopped: {brief(error)}") from error
+        raise
     dist.destroy_process_group()
 
 

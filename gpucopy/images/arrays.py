@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gpucopy.errors import InputError, brief
@@ -33,7 +34,7 @@ class Array(Source):
     def __init__(self, values: Tensor | np.ndarray, role: str) -> None:
         if isinstance(values, np.ndarray):
             _check_numeric(values.dtype, role)
-        channels_first(as_tensor(values[:1] if values.ndim > 1 else values), role)
+        channels_first(torch.empty(values.shape, device="meta"), role)
         self.values, self.role, self.count, self.job_size = values, role, len(values), _job_size(values.shape)
 
     def fetch(self, span: range) -> list[Raw]:

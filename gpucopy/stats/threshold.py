@@ -11,6 +11,7 @@ from gpucopy.stats.matching import Matches
 EXCESS = 10  # how many times chance the matches must be, to show copying
 SURPRISE = -math.log(1e-4)  # and how unlikely
 PURITY = 5  # the threshold never widens until more than a fifth of the matches are chance
+WIDENING = 10  # the cost, in matches, of a unit of threshold: a few lucky ones do not carry it across a gap
 PLAIN = 0.15  # at or below this score, repeats of one match count separately
 
 
@@ -51,7 +52,7 @@ def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagg
     shown = _beats_chance(_count_distinct(samples.scores, samples.sources, thresholds), controls, odds)
     shown |= _beats_chance(hits, controls, odds) & (thresholds <= PLAIN)
     chance = odds * controls
-    cost = 2 * chance
+    cost = 1.5 * chance
 
     # Second control: real images as decoys, which the generator can only have matched by chance.
     if train_per_decoy and samples.decoy_scores is not None and samples.decoys is not None:
@@ -61,12 +62,13 @@ def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagg
         distinct = _count_distinct(on_train, samples.sources, thresholds)
         shown |= _beats_chance(distinct, _count_distinct(on_decoy, samples.decoys, thresholds), train_per_decoy)
         by_decoys = train_per_decoy * _count(on_decoy.masked_fill(flagged, torch.inf), thresholds)
-        chance, cost = torch.minimum(chance, by_decoys), chance + 2 * by_decoys
+        chance, cost = torch.minimum(chance, by_decoys), chance / 2 + 2 * by_decoys
 
     if not shown.any():
         return Decision(-math.inf, 0.0)
     # Copying is shown. Widen the threshold for as long as that takes in more copies than chance matches.
-    allowed = shown | ((shown.cumsum(0) > 0) & (hits >= PURITY * chance))
+    allowed = shown | ((hits >= hits[shown][0] / 3) & (hits >= PURITY * chance))
+    cost += WIDENING * max(1, min(odds, train_per_decoy or odds)) * thresholds
     new_hits = _count(samples.scores.masked_fill(flagged, torch.inf), thresholds)
     best = (new_hits - cost).masked_fill(~allowed, -torch.inf).argmax()
     return Decision(float(thresholds[best]), float(torch.minimum(chance, new_hits)[best]))

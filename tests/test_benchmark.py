@@ -1,0 +1,77 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpucopy.cli import main
+from tests.images import scenes, write_folder
+
+
+def study(preset, folder, *extra):
+    """Runs a preset at its quick size. Returns each value's means, in the order of the generators and sweeps."""
+    assert main(["benchmark", "--config", str(preset), "--quick", "--out", str(folder), *extra]) == 0
+    means = {}
+    for mean in json.loads((folder / "benchmark.json").read_text())["means"]:
+        means.setdefault(mean["name"], []).append(mean["mean"])
+    assert "<img" in (folder / "index.html").read_text()
+    return means
+
+
+def test_kde_on_moons(tmp_path, device):
+    means = study("moons-kde", tmp_path, "--device", str(device))
+    narrow, fitting, wide = means["ct"]
+    assert narrow < -10 < -2 < fitting < 2 < 5 < wide
+    assert np.argmax(means["heldout_likelihood"]) == 1
+    assert max(means["frechet_distance"][:2]) < 0.01 < means["frechet_distance"][2]
+    assert min(means["prd_precision"][:2]) > 0.98
+
+
+def test_mixture_on_moons(tmp_path):
+    means = study("moons-mixture", tmp_path)
+    assert means["copy_rate"] == pytest.approx([0, 0.35], abs=0.03)
+    assert abs(means["ct"][1]) < means["ct"][0] / 2
+
+
+def test_kde_and_vaes(tmp_path, device):
+    means = study("mnist", tmp_path, "--device", str(device))
+    assert means["ct"][0] < -5 < 5 < means["ct"][1]
+    assert means["copy_rate"] == pytest.approx([1, 0, 0, 0], abs=0.02)
+    assert means["cell_z/0"][0] < 0
+
+
+def test_planted(tmp_path):
+    means = study("planted", tmp_path)
+    assert means["copy_rate"] == pytest.approx(means["true_rate"], abs=0.02)
+    assert means["true_rate"] == [0, 0, 0.2, 0.2, 0, 0, 0]
+
+
+def test_power(tmp_path):
+    assert study("power", tmp_path)["copy_rate_detects"] == [0, 1]
+
+
+def parrot(data, count, rng, repeats):
+    return data.train[rng.permutation(len(data.train))[: count // repeats]].repeat(repeats, 0)
+
+
+def test_a_users_own_generator_and_samples(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, images in zip(("train", "samples"), np.split(scenes(200), 2), strict=True):
+        write_folder(tmp_path / name, images)
+    text = """
+train: train
+backbone: pixels
+num_samples: 60
+metrics: [copy_rate]
+generators:
+  - {name: "=<b>mine</b> $x^$", samples: samples}
+  - {kind: tests.test_benchmark.parrot, args: {repeats: 2}}
+"""
+    Path("mine.yaml").write_text(text)
+    assert study("mine.yaml", tmp_path / "out")["copy_rate"] == [0, 1]
+    assert "<b>mine" not in Path("out/index.html").read_text()
+    assert next(csv.DictReader(Path("out/benchmark.csv").read_text().splitlines()))["generator"].startswith("'=")
+    Path("mine.yaml").write_text(text.replace("repeats", "repeat"))
+    assert main(["benchmark", "--config", "mine.yaml"]) == 2
+    assert "repeats" in capsys.readouterr().err

@@ -1,0 +1,199 @@
+import gc
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, WeightAveraging
+from pytorch_lightning.cli import LightningCLI
+from pytorch_lightning.loggers import TensorBoardLogger
+from torch import nn
+
+import gpucopy
+from gpucopy.errors import InputError
+from tests import toy
+from tests.toy import HELDOUT, TRAIN, Toy, ValidatingToy
+
+pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning")
+RATE = "gpucopy/copy_rate"
+SMALL = {"num_samples": 100, "backbone": nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten())}
+
+
+def watch(sample=toy.sample, **options):
+    return gpucopy.MemorizationCallback(sample, **SMALL | options)
+
+
+@pytest.fixture
+def fit(tmp_path, device):
+    """Trains, and returns the trainer and the copy rate as it stood after each epoch."""
+
+    def run(model, *callbacks, epochs=2, resume=None, package=pl, **options):
+        rates = []
+        note = package.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: rates.append(t.callback_metrics.get(RATE)))
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "default_root_dir": tmp_path}
+        trainer = package.Trainer(
+            accelerator=device.type, devices=1, max_epochs=epochs, callbacks=[*callbacks, note], **quiet | options
+        )
+        trainer.fit(model, ckpt_path=resume)
+        return trainer, [None if rate is None else float(rate) for rate in rates]
+
+    return run
+
+
+@pytest.mark.parametrize("kind", [Toy, ValidatingToy])
+def test_stops_when_copying_starts_and_keeps_the_last_clean_checkpoint(kind, fit):
+    stop = EarlyStopping(RATE, divergence_threshold=0.01, patience=10**9)
+    keep = ModelCheckpoint(monitor="gpucopy/last_clean_step", mode="max")
+    trainer, rates = fit(kind(-0.6, 0.03), stop, keep, watch(), epochs=9)
+    assert rates == [0, 0, 0.3]
+    assert torch.load(keep.best_model_path, weights_only=True)["global_step"] == 20
+    assert ("gpucopy/ct" in trainer.callback_metrics) == (kind is ValidatingToy)
+
+
+@pytest.mark.parametrize(
+    ("options", "trainer_options", "steps"),
+    [
+        ({"every_n_epochs": 2}, {}, [10, 20, 40]),
+        ({"every_n_steps": 15}, {}, [10, 15, 30]),
+        ({"every_n_steps": 8}, {"accumulate_grad_batches": 2}, [5, 8, 16]),
+        ({}, {"val_check_interval": 0.5}, [5, 10, 20, 30, 40]),
+        ({}, {"check_val_every_n_epoch": 3, "num_sanity_val_steps": 0}, [10, 20, 30, 40]),
+    ],
+)
+def test_schedule(options, trainer_options, steps, fit, tmp_path):
+    fit(ValidatingToy(), watch(**options), epochs=4, **trainer_options | {"logger": pl.loggers.CSVLogger(tmp_path, "log")})
+    header, *rows = (line.split(",") for line in next(tmp_path.glob("log/*/metrics.csv")).read_text().splitlines())
+    assert [int(row[header.index("step")]) for row in rows] == steps
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_training_is_bit_identical_and_checkpoints_stay_clean(precision, fit):
+    saved = []
+    for callbacks in [], [watch(every_n_steps=7)]:
+        pl.seed_everything(0)
+        trainer, _ = fit(ValidatingToy(0.2, 0.01), *callbacks, precision=precision)
+        saved.append(torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True))
+    assert saved[0]["state_dict"].keys() == saved[1]["state_dict"].keys()
+    assert all(torch.equal(tensor, saved[1]["state_dict"][name]) for name, tensor in saved[0]["state_dict"].items())
+    assert saved[1]["callbacks"]["MemorizationCallback"] == {"format": "gpucopy-callback", "version": 1, "last_clean_step": -1}
+
+
+def test_same_noise_each_epoch_and_flat_memory(fit):
+    callback, values, tensors = watch(), [], []
+
+    def note(trainer, _):
+        values.append(float(trainer.callback_metrics["gpucopy/ct"]))
+        if trainer.current_epoch in (2, 49):
+            gc.collect()
+            tensors.append(sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor))
+
+    fit(ValidatingToy(0.3), callback, LambdaCallback(on_train_epoch_end=note), epochs=50, limit_train_batches=1)
+    assert len(set(values)) == 1
+    assert tensors[1] <= tensors[0]
+
+
+@pytest.mark.parametrize("kind", [Toy, ValidatingToy])
+@pytest.mark.parametrize("order", [1, -1])
+def test_samples_the_averaged_weights(kind, order, fit):
+    # The share is 0.04, 0.08, … 0.4 over the ten steps.
+    assert fit(kind(0.0, 0.04), *[WeightAveraging(), watch()][::order], epochs=1)[1] == [0.22]
+
+
+def test_resumes(fit):
+    trainer, _ = fit(Toy(-0.3, 0.03), watch())
+    callback = watch(every_n_epochs=5)
+    _, rates = fit(Toy(-0.3, 0.03), callback, epochs=3, resume=trainer.checkpoint_callback.best_model_path)
+    assert (rates, callback.last_clean_step) == ([0.6], 10)
+
+
+def test_other_lightning_package(fit):
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class Other(toy.Validating, toy.Copying, lightning.LightningModule):
+        pass
+
+    assert fit(Other(0.3), watch("sample"), package=lightning)[1] == [0.3, 0.3]
+
+
+def test_tensorboard_grid_and_saved_report(fit, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    logger, callback = TensorBoardLogger(tmp_path), watch(report_dir=tmp_path, quality=True, sample_batch_size=50)
+    fit(ValidatingToy(0.4), callback, epochs=1, logger=logger)
+    events = EventAccumulator(logger.log_dir).Reload()
+    assert events.Scalars(RATE)[0].value == pytest.approx(0.4)
+    assert events.Scalars("gpucopy/frechet_distance")[0].value > 0
+    assert (events.Images("gpucopy/closest")[0].width, events.Images("gpucopy/closest")[0].height) == (768, 128)
+    assert gpucopy.Report.load(tmp_path / "step-10") == callback.report
+
+
+@pytest.mark.parametrize("damage", [torch.nan, 1e6])
+def test_a_diverged_model_does_not_end_the_run(damage, fit):
+    with pytest.warns(UserWarning, match="logs NaN at step 10"):
+        _, rates = fit(Toy(0.3), watch(lambda model, n: model.sample(n) * (damage if model.global_step == 10 else 1)))
+    assert math.isnan(rates[0])
+    assert rates[1] == 0.3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sample": lambda model, n: model.sample(n) * 2 - 1}, "outside value_range"),
+        ({"sample": lambda model, n: model.sample(4)}, "asked for 2 images and returned 4"),
+        ({"sample": lambda model, n: torch.zeros(n, 7)}, "dimensions differ"),
+        ({"sample": "generate"}, "neither a method"),
+        ({"train": TRAIN, "heldout": TRAIN[:50]}, "also in train"),
+        ({"heldout": HELDOUT[:3]}, "too few samples"),
+        ({"num_sample": 5}, "no option 'num_sample'"),
+    ],
+)
+def test_a_wrong_set_up_fails_before_the_first_step(options, message, fit):
+    model = Toy(0.0, 0.1)
+    with pytest.raises(InputError, match=message):
+        fit(model, watch(**options))
+    assert model.share == 0
+
+
+def test_from_lightning_cli_yaml(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train"])
+    (tmp_path / "config.yaml").write_text(f"""
+model: {{share: 0.3}}
+trainer:
+  max_epochs: 1
+  default_root_dir: {tmp_path}
+  callbacks:
+    - class_path: gpucopy.MemorizationCallback
+      init_args: {{sample: tests.toy.sample, num_samples: 100, backbone: pixels, value_range: [0, 1], seed: 2}}
+""")
+    cli = LightningCLI(Toy, args=["fit", "--config", str(tmp_path / "config.yaml")])
+    assert cli.trainer.callback_metrics[RATE] == 0.3
+
+
+def test_two_processes_share_the_work(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import json, os, pathlib, torch, gpucopy, pytorch_lightning as pl
+from tests.toy import ValidatingToy
+calls, rates = [], []
+def sample(model, count):
+    calls.append([count, torch.rand(1).item()])
+    return model.sample(count) * (torch.nan if (model.global_rank, model.current_epoch) == (1, 1) else 1)
+pl.seed_everything(0)
+watch = gpucopy.MemorizationCallback(sample, num_samples=201, backbone=torch.nn.AdaptiveAvgPool2d(4))
+note = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: rates.append({k: v.item() for k, v in t.callback_metrics.items()}))
+folder = pathlib.Path(__file__).parent
+trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[watch, note], default_root_dir=folder)
+trainer.fit(ValidatingToy(0.3))
+(folder / f"{trainer.global_rank}.json").write_text(json.dumps([calls[1], rates, watch.report.counts]))
+""")
+    command = [sys.executable, tmp_path / "train.py"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": "."}, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr
+    (first, rates, counts), (second, other_rates, _) = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
+    assert (first[0], second[0], counts) == (100, 101, {"generated": 201, "train": 300, "heldout": 200})
+    assert first[1] != second[1]
+    assert json.dumps(rates) == json.dumps(other_rates)
+    assert [each[RATE] for each in rates] == pytest.approx([60 / 201, math.nan, 60 / 201], nan_ok=True)

@@ -1,0 +1,120 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpucopy.cli import main
+from gpucopy.cli.parser import parse
+from tests.images import scenes, write_folder
+
+ROLES = ["--train", "train.npz", "--heldout", "heldout", "--generated", "generated.npy"]
+EVALUATE = ["evaluate", *ROLES, "--backbone", "pixels", "--pca-dim", "null", "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    train, heldout, generated = np.split(scenes(1333), [1030, 1200])
+    generated[:40] = train[500:540]
+    monkeypatch.chdir(tmp_path)
+    np.savez("train.npz", train)
+    np.save("generated.npy", generated)
+    write_folder(tmp_path / "heldout", heldout)
+
+
+def report(folder):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def test_evaluate_and_the_release_check(capsys):
+    assert main([*EVALUATE, "--out", "first", "--fail-above", "0.5"]) == 0
+    assert "Verdict: copying. 40 of 133" in capsys.readouterr().out
+    assert main([*EVALUATE, "--out=second", "--fail_above=0.1"]) == 1
+    for name in "report.json", "report.html", "copies.csv":
+        assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_config_as_windows_saves_it(encoding):
+    Path("heldout").rename("données 猫")
+    lines = ["train: train.npz", "heldout: données 猫", "generated: generated.npy", "value_range: [-1, 1]", "seed: 3"]
+    Path("réglages.yaml").write_text("\n".join(lines), encoding, newline="\r\n")
+    _, options = parse(["evaluate", "--seed", "5", "--config", "réglages.yaml", "--config", "fast", "--skip-corrupt"])
+    chosen = [options[name] for name in ("train", "heldout", "value_range", "seed", "backbone", "skip_corrupt")]
+    assert chosen == ["train.npz", "données 猫", (-1, 1), 5, "pixels", True]
+
+
+@pytest.mark.parametrize("preset", ["evaluate", "fast", "dgm-eval", "configs/fid.yaml"])
+def test_presets_parse(preset):
+    assert parse(["evaluate", "--config", preset, *ROLES])[1]["train"] == "train.npz"
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--generated", "nan.npy"], "generated has NaN or infinite values"),
+        (["--generated", "narrow.npy"], "dimensions differ: generated has 7, train (by pixels) has 3072"),
+        (["--generated", "empty"], "holds no images"),
+        (["--generated", "few.npy"], "too few samples"),
+        (["--generated", "signed.npy"], "outside value_range (0, 1)"),
+        (["--backbon", "pixels"], "Did you mean --backbone?"),
+        (["--config", "typo.yaml"], "sede"),
+        (["--config", "nothing.yaml"], "the presets are"),
+        (["--precision", "half"], "float16"),
+        (["--fail-above", "5"], "fail_above"),
+        (["--backbone", "dinov2-small", "--weights", "missing.pt"], "could not be loaded"),
+        (["--out", "few.npy/report"], "not a writable folder"),
+    ],
+)
+def test_mistakes_get_one_message(extra, message, capsys):
+    Path("empty").mkdir()
+    Path("typo.yaml").write_text("sede: 1")
+    arrays = {"nan": np.full((50, 3072), np.nan), "narrow": np.ones((50, 7)), "few": scenes(3), "signed": scenes(50) / 128 - 1}
+    for name, array in arrays.items():
+        np.save(name, array)
+    assert main([*EVALUATE, *extra]) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("gpucopy: error:")
+    assert message in error
+
+
+def test_unreachable_weights(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-m", "gpucopy", "evaluate", *ROLES], env=offline, capture_output=True, text=True)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert "give its path as weights" in result.stderr
+
+
+def test_help_imports_no_torch():
+    program = "import sys, gpucopy.cli\ntry: gpucopy.cli.main(['evaluate', '--help'])\nfinally: assert 'torch' not in sys.modules"
+    assert "--generated" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+
+
+def test_demo_finds_its_planted_copies():
+    assert main(["demo", "--backbone", "pixels"]) == 0
+    assert report("gpucopy-demo")["copy_rate"] == pytest.approx(0.2, abs=0.02)
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    return subprocess.run([*launcher, "--master-port", "29617", *arguments], capture_output=True, text=True, timeout=240)
+
+
+def test_two_processes_give_the_single_process_report():
+    result = torchrun("-m", "gpucopy", *EVALUATE, "--out", "two", "--cache", "false")
+    assert (result.returncode, result.stdout.count("Verdict")) == (0, 1), result.stderr
+    main([*EVALUATE, "--out", "one"])
+    assert report("two") == report("one")
+
+
+def test_when_one_process_dies_the_other_fails():
+    """Started by hand, since torchrun itself would stop the survivor."""
+    program = "import os, sys; from gpucopy import cli; from gpucopy.images import pipeline\n"
+    program += "if os.environ['RANK'] == '1': pipeline._embed_shard = lambda *_: os._exit(9)\nsys.exit(cli.main())"
+    job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29618"}
+    ranks = [subprocess.Popen([sys.executable, "-c", program, *EVALUATE], env=job | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
+    assert [rank.wait(120) for rank in ranks] == [2, 9]
+    assert not Path("gpucopy-evaluate").exists()
