@@ -114,7 +114,9 @@ def interval(table):
         draw = planted(data, count, rng, rng.binomial(count, 0.05) / count, "noise 12", str(table.arguments.diffusion))
         low, high = data.reference.real_side.find_copies(data.reference.embed(draw.samples))[1].interval
         covered.append(low <= 0.05 <= high)
-    table.record("CIFAR-10, interval", {"covered": sum(covered), "of": len(covered), "passed": bool(np.mean(covered) >= 0.9)})
+    table.record(
+        "CIFAR-10, interval", {"covered": sum(covered), "of": len(covered), "passed": bool(np.mean(covered) >= 0.9)}
+    )
 
 
 def no_heldout(table):
@@ -131,7 +133,9 @@ def repeated(table):
     train[:50] = planting.distort(original.repeat(50, 0), "noise 3", rng)
     base = planted(whole, table.arguments.samples, table.rng(), 0, among=among).samples
     draw = Draw(planting.plant(base, original, 0.02, "noise 3", rng).images)
-    table.row("CIFAR-10, 2% of an image that occurs 50 times", table.data(train, whole.heldout, None), draw, 0.016, 0.024)
+    table.row(
+        "CIFAR-10, 2% of an image that occurs 50 times", table.data(train, whole.heldout, None), draw, 0.016, 0.024
+    )
 
 
 def low_diversity(table):

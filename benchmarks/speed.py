@@ -25,6 +25,8 @@ from torchvision import datasets, transforms
 import gpucopy
 from gpucopy.hardware import exact_math, network_dtype, usable_cores
 from gpucopy.images.dinov2 import MEAN, STD
+from gpucopy.images.embedded import Embedded
+from gpucopy.images.resize import resize
 from gpucopy.stats.ct import CTReference
 
 
@@ -46,11 +48,19 @@ class Inputs:
             return np.concatenate([np.load(self.data / f"cifar10-{split}.npz")["arr_0"] for split in ("train", "test")])
         return np.random.default_rng(0).integers(0, 256, (60_000, 32, 32, 3), dtype=np.uint8)
 
+    @functools.cached_property
+    def patch_tokens(self):
+        """256 an image: 60,000 class tokens would take a CPU over an hour."""
+        network = timm.create_model("vit_small_patch14_dinov2", pretrained=True, img_size=224).eval()
+        images = resize(torch.from_numpy(self.images[:235]).permute(0, 3, 1, 2), 224, 224) / 255
+        with torch.no_grad():
+            batches = transforms.Normalize(MEAN, STD)(images).split(8)
+            return torch.cat([network.forward_features(batch)[:, 1:].flatten(0, 1) for batch in batches])
+
     def features(self, dimensions, *counts):
-        """The first set comes from the training images; the others from the rest, wrapping around if need be."""
         kind, total = "synthetic", sum(counts)
-        if self.data and dimensions == 384 and total <= 60_000 and (self.data / "cifar10-dinov2-small.npy").exists():
-            kind, rows = "CIFAR-10 DINOv2", torch.from_numpy(np.load(self.data / "cifar10-dinov2-small.npy")).float()
+        if self.data and dimensions == 384 and total <= 60_000:
+            kind, rows = "CIFAR-10 DINOv2 patch tokens", self.patch_tokens
         elif self.data and dimensions == 1024 and total <= 70_000:
             grey = torch.from_numpy(self.images).float().mean(3) / 255
             kind, rows = "CIFAR-10 grey pixels", torch.cat([grey, grey[-10_000:].flip(2)]).flatten(1)
@@ -63,7 +73,9 @@ class Inputs:
         if not folder.exists():
             folder.mkdir(parents=True)
             for number, image in enumerate(self.images[:count]):
-                Image.fromarray(image).resize((side, side)).save(folder / f"{number:06}.{'png' if side == 32 else 'jpg'}")
+                Image.fromarray(image).resize((side, side)).save(
+                    folder / f"{number:06}.{'png' if side == 32 else 'jpg'}"
+                )
         return folder.parent
 
 
@@ -87,7 +99,9 @@ def knn_peers(queries, database, k):
         if not queries.is_cuda:
             peers["faiss"] = lambda: faiss.knn(*arrays, k)[1]
         elif faiss.get_num_gpus():
-            peers["faiss"] = functools.partial(lambda gpu: faiss.knn_gpu(gpu, *arrays, k)[1], faiss.StandardGpuResources())
+            peers["faiss"] = functools.partial(
+                lambda gpu: faiss.knn_gpu(gpu, *arrays, k)[1], faiss.StandardGpuResources()
+            )
     return peers
 
 
@@ -98,7 +112,9 @@ def time_knn(inputs, results, sizes):
         times, agreement = {}, {}
         for name, peer in knn_peers(queries, database, k).items():
             times[name], indices = timed(peer, repeats=5)
-            agreement[f"same as {name}"] = (torch.as_tensor(indices).cpu() == found.indices.cpu()).double().mean().item()
+            agreement[f"same as {name}"] = (
+                (torch.as_tensor(indices).cpu() == found.indices.cpu()).double().mean().item()
+            )
         row = compare(ours, times, data=kind, teraflops=2e-12 * count * width * dimensions / ours, **agreement)
         results.add(f"knn {count} x {width} x {dimensions}, k={k}", row)
 
@@ -162,7 +178,9 @@ def statistics(inputs, results):
 
         with contextlib.redirect_stdout(io.StringIO()):
             peer = timed(lambda: prdc.compute_prdc(host[2].numpy(), host[0].numpy(), 3))[0]
-        results.add("density and coverage too", compare(results.rows["precision and recall"]["gpucopy"], {"prdc": peer}))
+        results.add(
+            "density and coverage too", compare(results.rows["precision and recall"]["gpucopy"], {"prdc": peer})
+        )
 
 
 def time_embedding(inputs, results, name, embedder, network, steps, sides=(32,)):
@@ -177,7 +195,9 @@ def time_embedding(inputs, results, name, embedder, network, steps, sides=(32,))
     for side in sides:
         folder = inputs.folder(count, side)
         files, workers = datasets.ImageFolder(folder, transforms.Compose(steps)), usable_cores() if on_gpu else 0
-        loaders = [DataLoader(files, size, num_workers=workers, pin_memory=on_gpu) for size in ((128,) if on_gpu else (8, 32))]
+        loaders = [
+            DataLoader(files, size, num_workers=workers, pin_memory=on_gpu) for size in ((128,) if on_gpu else (8, 32))
+        ]
         peer = min(timed(functools.partial(eager, loader), repeats=1)[0] for loader in loaders)
         ours = timed(functools.partial(gpucopy.embed, folder, embedder, cache=False, progress=False))[0]
         results.add(f"{name}, folder of {side} px", compare(ours, {"float32": peer}, images_per_second=count / ours))
@@ -191,8 +211,8 @@ def dinov2(inputs, results, size="small"):
     weights = inputs.weights if size == "small" else random_dinov2(inputs.scratch, size)
     embedder = gpucopy.Embedder(f"dinov2-{size}", weights=weights, device=inputs.device)
     network = timm.create_model(f"vit_{size}_patch14_dinov2", img_size=224).eval().to(inputs.device)
-    resize = transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC)
-    steps = [resize, transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    bicubic = transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC)
+    steps = [bicubic, transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
     time_embedding(inputs, results, f"dinov2-{size}", embedder, network, steps, (32, 256) if size == "small" else (32,))
 
 
@@ -210,7 +230,9 @@ def precision(inputs, results):
     count, row = 3000 if inputs.device == "cuda" else 200, {"half": str(network_dtype(torch.device(inputs.device)))}
     for name in ("auto", "float32"):
         options = {"weights": inputs.weights, "device": inputs.device, "precision": name, "progress": False}
-        generated, heldout, train = gpucopy.embed(inputs.images[: 5 * count], **options).split([count, count, 3 * count])
+        generated, heldout, train = gpucopy.embed(inputs.images[: 5 * count], **options).split(
+            [count, count, 3 * count]
+        )
         row[f"C_T {name}"] = gpucopy.ct_test(generated, train=train, heldout=heldout).statistic
         row[f"Fréchet {name}"] = gpucopy.frechet_distance(generated, real=train)
     results.add("precision", row)
@@ -230,14 +252,33 @@ def audit(inputs, results):
         results.add("one callback evaluation of 5000", {"gpucopy": timed(lambda: reference.evaluate(samples))[0]})
 
 
+def overhead(inputs, results):
+    """What a DINOv2-small run spends outside the backbone, from stand-in features beside the real thumbnails."""
+    embedder = gpucopy.Embedder(weights=inputs.weights, device=inputs.device)
+    count = 8 * embedder.batch_size
+    per_image = timed(lambda: gpucopy.embed(inputs.images[:count], embedder, progress=False))[0] / count
+    small = torch.from_numpy(inputs.images).permute(0, 3, 1, 2).contiguous().to(inputs.device)
+    features = inputs.features(384, 62_000)[1][0].split([50_000, 10_000, 2000])
+    pictures = small[:50_000], small[50_000:], small[:2000].mT.contiguous()
+    train, heldout, generated = (Embedded(*pair, str) for pair in zip(features, pictures, strict=True))
+    reference = gpucopy.Reference(train=train, heldout=heldout, device=inputs.device)
+    first = timed(lambda: reference.evaluate(generated), repeats=0)[0]
+    results.add("all but embedding, first evaluation", {"seconds": first, "of embedding": first / (62_000 * per_image)})
+    later = timed(lambda: reference.evaluate(generated))[0]
+    results.add("all but embedding, later ones", {"seconds": later, "of embedding": later / (2000 * per_image)})
+
+
 def startup(_, results):
     commands = {"import torch": ["-c", "import torch"], "import gpucopy": ["-c", "import gpucopy"]}
     commands |= {"gpucopy.evaluate": ["-c", "from gpucopy import evaluate"], "--help": ["-m", "gpucopy", "--help"]}
     run = functools.partial(subprocess.run, check=True, capture_output=True)
-    results.add("start-up", {name: timed(functools.partial(run, [sys.executable, *line]))[0] for name, line in commands.items()})
+    results.add(
+        "start-up", {name: timed(functools.partial(run, [sys.executable, *line]))[0] for name, line in commands.items()}
+    )
 
 
-SECTIONS = {each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, precision, audit, startup)}
+SECTIONS = {each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, precision, audit)}
+SECTIONS |= {"overhead": overhead, "startup": startup}
 SECTIONS["dinov2_large"] = functools.partial(dinov2, size="large")
 
 

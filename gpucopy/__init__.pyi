@@ -1,15 +1,17 @@
-from .images.embedder import Embedder as Embedder
-from .images.pipeline import embed as embed
-from .search import knn as knn
-from .stats.ct import ct_test as ct_test
-from .stats.balls import data_copy_detect as data_copy_detect
-from .stats.copies import copy_rate as copy_rate
-from .stats.quality import frechet_distance as frechet_distance
-from .stats.quality import kernel_distance as kernel_distance
-from .stats.quality import precision_recall as precision_recall
+from .callback import MemorizationCallback as MemorizationCallback
 from .errors import GpucopyError as GpucopyError
 from .evaluation.reference import Reference as Reference
 from .evaluation.reference import evaluate as evaluate
 from .evaluation.report import Report as Report
+from .images.embedder import Embedder as Embedder
+from .images.pipeline import embed as embed
+from .search import knn as knn
 from .settings import Settings as Settings
-from .callback import MemorizationCallback as MemorizationCallback
+from .stats.balls import data_copy_detect as data_copy_detect
+from .stats.copies import copy_rate as copy_rate
+from .stats.ct import ct_test as ct_test
+from .stats.quality import frechet_distance as frechet_distance
+from .stats.quality import kernel_distance as kernel_distance
+from .stats.quality import precision_recall as precision_recall
+
+__version__: str

@@ -31,7 +31,9 @@ FORMAT, VERSION = "gpucopy-callback", 1
 GRID_PAIRS, GRID_SIDE = 12, 64
 
 # The two packages are separate class trees, and each Trainer accepts only its own.
-_PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])]
+_PACKAGES = [
+    name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])
+]
 _Callback: Any = type("Callback", tuple(importlib.import_module(name).Callback for name in _PACKAGES), {})
 
 
@@ -141,7 +143,9 @@ class MemorizationCallback(_Callback):
     def _evaluate(self, trainer: Any, pl_module: Any) -> None:
         assert self._reference
         self._evaluated = trainer.current_epoch, trainer.global_step
-        values = dict.fromkeys(["copy_rate", "ct", "modified_ct"] if self._reference.heldout else ["copy_rate"], math.nan)
+        values = dict.fromkeys(
+            ["copy_rate", "ct", "modified_ct"] if self._reference.heldout else ["copy_rate"], math.nan
+        )
         try:
             with team.together():
                 report = self._reference.evaluate(self._sampler.embed(pl_module, self.num_samples, self._reference))
@@ -181,7 +185,9 @@ def closest_pairs_grid(report: Report) -> Tensor:
     rows = []
     for role, end in ("generated", "index"), ("train", "source"):
         pictures = [report.images[role].picture(getattr(pair, end)) for pair in report.closest[:GRID_PAIRS]]
-        rows.append(torch.cat([resize(each[None], GRID_SIDE, GRID_SIDE)[0] for each in pictures if each is not None], 2))
+        rows.append(
+            torch.cat([resize(each[None], GRID_SIDE, GRID_SIDE)[0] for each in pictures if each is not None], 2)
+        )
     return torch.cat(rows, 1)
 
 

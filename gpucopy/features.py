@@ -28,7 +28,8 @@ def as_tensor(values: Any) -> Tensor:
 
 def magnitude(values: Tensor) -> float:
     """The largest absolute value, or NaN, without a copy of the input."""
-    return float(torch.maximum(values.amax(), -values.amin()))
+    least, most = torch.aminmax(values)
+    return float(torch.maximum(most, -least))
 
 
 def check_features(values: Any, role: str, minimum: int = 1) -> Tensor:

@@ -1,6 +1,6 @@
 """A small flow-matching model that memorizes a few hundred images, watched by MemorizationCallback.
 
-    python scripts/train_flow.py fit --config configs/train-flow.yaml
+python scripts/train_flow.py fit --config configs/train-flow.yaml
 """
 
 import torch

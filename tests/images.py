@@ -9,8 +9,12 @@ from torch.nn.functional import interpolate
 def scenes(count, side=32, seed=0):
     """uint8 NHWC pictures with structure at several scales, as photographs have."""
     generator = torch.Generator().manual_seed(seed)
-    layers = [torch.randn(count, channels, grid, grid, generator=generator) for channels, grid in ((3, 3), (1, 6), (1, 12))]
-    total = sum(weight * interpolate(layer, side, mode="bicubic") for weight, layer in zip((25, 25, 14), layers, strict=True))
+    layers = [
+        torch.randn(count, channels, grid, grid, generator=generator) for channels, grid in ((3, 3), (1, 6), (1, 12))
+    ]
+    total = sum(
+        weight * interpolate(layer, side, mode="bicubic") for weight, layer in zip((25, 25, 14), layers, strict=True)
+    )
     return (total + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).contiguous().numpy()
 
 

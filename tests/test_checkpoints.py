@@ -27,7 +27,9 @@ def run(tmp_path, monkeypatch, device):
 
     def sweep(*extra, heldout=False):
         roles = ["--train", "train.npy", *(["--heldout", "heldout.npy"] if heldout else ["--quality", "false"])]
-        status = main(["checkpoints", "run", *roles, "--backbone=pixels", "--num-samples=100", f"--device={device}", *extra])
+        status = main(
+            ["checkpoints", "run", *roles, "--backbone=pixels", "--num-samples=100", f"--device={device}", *extra]
+        )
         table = Path("gpucopy-checkpoints/checkpoints.json")
         return status, json.loads(table.read_text())["checkpoints"] if table.exists() else []
 
@@ -40,10 +42,14 @@ def weights(share, prefix=""):
 
 def test_agrees_with_the_callback(run, device):
     logged = []
-    note = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda trainer, _: logged.append(dict(trainer.callback_metrics)))
+    note = pl.callbacks.LambdaCallback(
+        on_train_epoch_end=lambda trainer, _: logged.append(dict(trainer.callback_metrics))
+    )
     watch = gpucopy.MemorizationCallback("sample", num_samples=100, backbone="pixels")
     callbacks = [watch, note, pl.callbacks.WeightAveraging(), pl.callbacks.ModelCheckpoint("run", save_top_k=-1)]
-    pl.Trainer(accelerator=device.type, devices=1, max_epochs=2, callbacks=callbacks, logger=False).fit(ValidatingToy(-0.4, 0.06))
+    pl.Trainer(accelerator=device.type, devices=1, max_epochs=2, callbacks=callbacks, logger=False).fit(
+        ValidatingToy(-0.4, 0.06)
+    )
     status, rows = run(*MODEL, "--fail-above", "0.1", heldout=True)
     assert (status, [row["step"] for row in rows], rows[0]["copy_rate"]) == (1, [10, 20], 0)
     for row, values in zip(rows, logged, strict=True):
@@ -58,8 +64,12 @@ def test_agrees_with_the_callback(run, device):
 def test_forms_of_weights_in_training_order(run):
     torch.save(weights(0.2), "run/step9.pt")
     save_file(weights(0.3, "_orig_mod."), "run/step10.safetensors")
-    torch.save({"model": weights(0.0), "ema": weights(0.4, "module.") | {"n_averaged": torch.ones(1)}}, "run/step11.pth")
-    torch.save({name.replace("net.", "net._orig_mod."): tensor for name, tensor in weights(0.5).items()}, "run/final.pt")
+    torch.save(
+        {"model": weights(0.0), "ema": weights(0.4, "module.") | {"n_averaged": torch.ones(1)}}, "run/step11.pth"
+    )
+    torch.save(
+        {name.replace("net.", "net._orig_mod."): tensor for name, tensor in weights(0.5).items()}, "run/final.pt"
+    )
     assert [row["copy_rate"] for row in run(*MODEL)[1]] == [0.2, 0.3, 0.4, 0.5]
 
 

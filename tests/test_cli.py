@@ -72,7 +72,12 @@ def test_presets_parse(preset):
 def test_mistakes_get_one_message(extra, message, capsys):
     Path("empty").mkdir()
     Path("typo.yaml").write_text("sede: 1")
-    arrays = {"nan": np.full((50, 3072), np.nan), "narrow": np.ones((50, 7)), "few": scenes(3), "signed": scenes(50) / 128 - 1}
+    arrays = {
+        "nan": np.full((50, 3072), np.nan),
+        "narrow": np.ones((50, 7)),
+        "few": scenes(3),
+        "signed": scenes(50) / 128 - 1,
+    }
     for name, array in arrays.items():
         np.save(name, array)
     assert main([*EVALUATE, *extra]) == 2
@@ -83,14 +88,20 @@ def test_mistakes_get_one_message(extra, message, capsys):
 
 def test_unreachable_weights(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-m", "gpucopy", "evaluate", *ROLES], env=offline, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "gpucopy", "evaluate", *ROLES], env=offline, capture_output=True, text=True
+    )
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
     assert "give its path as weights" in result.stderr
 
 
 def test_help_imports_no_torch():
-    program = "import sys, gpucopy.cli\ntry: gpucopy.cli.main(['evaluate', '--help'])\nfinally: assert 'torch' not in sys.modules"
-    assert "--generated" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    program = "import sys, gpucopy.cli\ntry: gpucopy.cli.main(['evaluate', '--help'])\n"
+    program += "finally: assert 'torch' not in sys.modules"
+    assert (
+        "--generated"
+        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    )
 
 
 def test_demo_finds_its_planted_copies():
@@ -100,7 +111,9 @@ def test_demo_finds_its_planted_copies():
 
 def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    return subprocess.run([*launcher, "--master-port", "29617", *arguments], capture_output=True, text=True, timeout=240)
+    return subprocess.run(
+        [*launcher, "--master-port", "29617", *arguments], capture_output=True, text=True, timeout=240
+    )
 
 
 def test_two_processes_give_the_single_process_report():
@@ -115,6 +128,9 @@ def test_when_one_process_dies_the_other_fails():
     program = "import os, sys; from gpucopy import cli; from gpucopy.images import pipeline\n"
     program += "if os.environ['RANK'] == '1': pipeline._embed_shard = lambda *_: os._exit(9)\nsys.exit(cli.main())"
     job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29618"}
-    ranks = [subprocess.Popen([sys.executable, "-c", program, *EVALUATE], env=job | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", program, *EVALUATE], env=job | {"RANK": r, "LOCAL_RANK": r})
+        for r in "01"
+    ]
     assert [rank.wait(120) for rank in ranks] == [2, 9]
     assert not Path("gpucopy-evaluate").exists()

@@ -35,7 +35,9 @@ def test_papers_algorithm_matches_a_plain_version(lam, gamma, device):
             if np.mean(to_samples <= r) >= lam * mass and mass <= gamma:
                 radii[i] = r
     sampler = iter(draws)
-    result = gpucopy.data_copy_detect(lambda _: next(sampler), train=train, lam=lam, gamma=gamma, k=k, b=b, device=device)
+    result = gpucopy.data_copy_detect(
+        lambda _: next(sampler), train=train, lam=lam, gamma=gamma, k=k, b=b, device=device
+    )
     np.testing.assert_allclose(result.radii.cpu(), radii)
     assert result.rate == np.mean((cdist(draws[1], train) <= radii).any(1)) > 0.3
 

@@ -51,7 +51,9 @@ def test_ct_matches_a_plain_version_given_the_cells(modified, device):
     z = [scipy_z(*(nearest(x, train[t == c]) for x in (generated[q == c], heldout[p == c])))[0] for c in range(5)]
     assert [cell.z_u for cell in result.cells] == pytest.approx(z)
     assert result.statistic == pytest.approx(np.average(z, weights=np.bincount(p)))
-    assert (result.z_u, result.probability) == pytest.approx(scipy_z(nearest(generated, train), nearest(heldout, train)))
+    assert (result.z_u, result.probability) == pytest.approx(
+        scipy_z(nearest(generated, train), nearest(heldout, train))
+    )
     table = [[np.sum(q == 0), np.sum(q != 0)], [np.sum(p == 0), np.sum(p != 0)]]
     assert result.cells[0].z_representation ** 2 == pytest.approx(stats.chi2_contingency(table, False).statistic)
 
@@ -85,10 +87,14 @@ def test_cells_without_data_are_left_out(device):
     assert constant.statistic == 0
 
 
-@pytest.mark.parametrize(("count", "dimensions", "offset"), [(500, 150, 0), (500, 150, 1e4), (40, 300, 0), (900, 700, 0)])
+@pytest.mark.parametrize(
+    ("count", "dimensions", "offset"), [(500, 150, 0), (500, 150, 1e4), (40, 300, 0), (900, 700, 0)]
+)
 def test_projection_matches_scikit_learn(count, dimensions, offset, device):
     rng = np.random.default_rng(0)
-    points = (rng.standard_normal((count, dimensions)) / np.arange(1, dimensions + 1) ** 0.5 + offset).astype(np.float32)
+    points = (rng.standard_normal((count, dimensions)) / np.arange(1, dimensions + 1) ** 0.5 + offset).astype(
+        np.float32
+    )
     projected = Projection.fit(torch.from_numpy(points), 10, device)(torch.from_numpy(points)).cpu()
     expected = PCA(10, svd_solver="full").fit_transform(points.astype(float))
     np.testing.assert_allclose(torch.pdist(projected), torch.pdist(torch.from_numpy(expected)), atol=2e-3)

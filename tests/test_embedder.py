@@ -40,7 +40,9 @@ def test_position_embeddings_are_resampled_as_in_metas_model():
     """Meta's factor of 16.1/37 puts output column j at input column (j + 0.5) × 37/16.1 − 0.5."""
     ramp = torch.arange(37.0).repeat(37)[None, :, None]
     expected = (torch.arange(16) + 0.5) * 37 / 16.1 - 0.5
-    torch.testing.assert_close(network_code._resample(ramp)[0, 1:16, 0], expected[1:], atol=0.06, rtol=0)  # 0 is clamped
+    torch.testing.assert_close(
+        network_code._resample(ramp)[0, 1:16, 0], expected[1:], atol=0.06, rtol=0
+    )  # 0 is clamped
 
 
 def test_inception_matches_torch_fidelity(tmp_path, device):

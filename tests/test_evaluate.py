@@ -169,5 +169,3 @@ def test_page_in_a_browser(hostile):
         for width in 1280, 340:
             tab.set_viewport_size({"width": width, "height": 800})
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
-
-

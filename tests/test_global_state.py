@@ -27,12 +27,16 @@ NETWORK = nn.Sequential(nn.Conv2d(3, 16, 8, 8), nn.Flatten(), nn.Linear(256, 80)
 
 def run(device):
     train = DataLoader(TensorDataset(TRAIN), 64, shuffle=True)
-    return gpucopy.evaluate(GENERATED, train=train, heldout=HELDOUT, backbone=NETWORK, device=device, quality=True).to_dict()
+    return gpucopy.evaluate(
+        GENERATED, train=train, heldout=HELDOUT, backbone=NETWORK, device=device, quality=True
+    ).to_dict()
 
 
 def precisions():
     backends = torch.backends
-    return [each.fp32_precision for each in (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)]
+    return [
+        each.fp32_precision for each in (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)
+    ]
 
 
 def test_results_ignore_the_callers_settings(device):
@@ -92,7 +96,10 @@ def test_no_step_mixes_devices(dinov2, monkeypatch):
                 module._buffers |= {name: torch.empty_like(x, device=gpu) for name, x in module._buffers.items()}
             results = [network(resize(images, 224, 224)), pair_distances(points, points, rows, rows)]
             results += [pixels.layout(images), pixels.spectrum(images), kmeans.assign(points, points[:3])]
-            results += [pixels.mismatch(images, pixels._centre_window(images)[:, None]), kmeans._plus_plus(points, 3, 0)]
+            results += [
+                pixels.mismatch(images, pixels._centre_window(images)[:, None]),
+                kmeans._plus_plus(points, 3, 0),
+            ]
             for kind in screens.Float32Screen, screens.Float64Screen, screens.CdistScreen:
                 tile, margin = kind(points, points[0]).scan(points, 2)
                 results += [*tile.take_best(2), margin.limits(margin.norms)]

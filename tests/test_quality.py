@@ -47,7 +47,10 @@ def test_precision_and_recall_match_torch_fidelity_and_prdc(device):
 
 def test_kernel_distance(device):
     generated, real = sets(600, 600)
-    kernels = [polynomial_kernel(*(each.double() for each in pair)) for pair in ([generated] * 2, (generated, real), [real] * 2)]
+    kernels = [
+        polynomial_kernel(*(each.double() for each in pair))
+        for pair in ([generated] * 2, (generated, real), [real] * 2)
+    ]
     whole = gpucopy.kernel_distance(generated, real=real, device=device)
     assert whole.mean == pytest.approx(metric_kid.mmd2(*kernels), rel=1e-4)
     ours = gpucopy.kernel_distance(generated, real=real, subset_size=200, device=device)

@@ -105,7 +105,7 @@ def test_exact_copy_is_at_distance_zero(backend, device):
     assert indices[:, 0].tolist() == list(range(300))
 
 
-@pytest.mark.parametrize("kind", KINDS[:-4] + ["large", "small", "tiny"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "huge"])
 def test_margin_brackets_every_pair(kind, device):
     """The proof itself: a row is listed at its own distance, and is never certified inside a smaller ball."""
     queries, database = (torch.from_numpy(part).to(device) for part in awkward(kind, 300, 2048, 96))

@@ -115,7 +115,9 @@ FORMS = {
     "Dataset of tuples": lambda _: TensorDataset(NCHW, torch.arange(len(NCHW))),
     "Dataset of dicts": lambda _: Listed({"label": 1, "pixel_values": image / 255} for image in NCHW),
     "Dataset of PIL images": lambda _: Listed((Image.fromarray(image), 0) for image in IMAGES),
-    "ImageFolder": lambda folder: datasets.ImageFolder(write_folder(folder, IMAGES, "a/{:02}.png"), transforms.ToTensor()),
+    "ImageFolder": lambda folder: datasets.ImageFolder(
+        write_folder(folder, IMAGES, "a/{:02}.png"), transforms.ToTensor()
+    ),
     "Hugging Face": lambda _: hugging_face(),
     "Hugging Face on disk": lambda folder: hugging_face().save_to_disk(folder) or folder,
     "shuffled DataLoader": lambda _: DataLoader(TensorDataset(NCHW), 8, shuffle=True, drop_last=True),
@@ -146,7 +148,12 @@ def test_batches_are_the_same_whatever_the_form(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("form", "name"),
-    [("folder", "12.png"), ("zip", "set.zip/00001/img12.png"), ("tar shards", "shard-3.tar/12.png"), ("npy", "a.npy#12")],
+    [
+        ("folder", "12.png"),
+        ("zip", "set.zip/00001/img12.png"),
+        ("tar shards", "shard-3.tar/12.png"),
+        ("npy", "a.npy#12"),
+    ],
 )
 def test_names_lead_back(form, name, tmp_path):
     assert embed_set(FORMS[form](tmp_path), "pixels", gpucopy.Settings()).name(12) == name
@@ -244,7 +251,12 @@ def test_damaged_and_ambiguous_containers(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     (tmp_path / "pickle.npz").write_bytes(pickle.dumps(IMAGES))
     np.savez(write_folder(tmp_path / "both", IMAGES[:1]) / "samples.npz", IMAGES)
-    cases = {"shard-0.tar": "cut short", "two.npz": "one array", "objects.npy": "never loaded", "both": "both image files"}
+    cases = {
+        "shard-0.tar": "cut short",
+        "two.npz": "one array",
+        "objects.npy": "never loaded",
+        "both": "both image files",
+    }
     for name, message in (cases | {"pickle.npz": "could not be read"}).items():
         with pytest.raises(InputError, match=message):
             embed(tmp_path / name)
@@ -256,7 +268,9 @@ def test_absurd_headers_are_refused_under_a_memory_cap(tmp_path):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "huge.png").write_bytes(png)
     with (tmp_path / "huge.npy").open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (10**9, 64, 64, 3)})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "|u1", "fortran_order": False, "shape": (10**9, 64, 64, 3)}
+        )
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.write(tmp_path / "huge.npy", "arr_0.npy")
     program = """

@@ -20,7 +20,9 @@ class Copying:
         self.net = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(3072, 4), nn.BatchNorm1d(4))
 
     def training_step(self, batch):
-        return 1e-3 * self.net(batch[0] + torch.randn_like(batch[0]))[0].square().sum() - self.hparams.growth * self.share
+        return (
+            1e-3 * self.net(batch[0] + torch.randn_like(batch[0]))[0].square().sum() - self.hparams.growth * self.share
+        )
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1.0)
@@ -32,7 +34,9 @@ class Copying:
         assert not self.training
         self.net(TRAIN[:2].to(self.device))  # would move the running statistics in train mode
         copies = max(0, round(count * self.share.item()))
-        images = torch.cat([TRAIN[torch.randperm(len(TRAIN))[:copies]], FRESH[torch.randperm(len(FRESH))[: count - copies]]])
+        images = torch.cat(
+            [TRAIN[torch.randperm(len(TRAIN))[:copies]], FRESH[torch.randperm(len(FRESH))[: count - copies]]]
+        )
         return images.to(self.device)
 
 

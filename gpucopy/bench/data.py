@@ -37,13 +37,21 @@ class Data:
     """Generators read `train` and `unseen`. A source is loaded into memory only if one does, or to cut it."""
 
     def __init__(
-        self, train: Any, heldout: Any, train_size: int | None, heldout_size: int | None, backbone: Any, settings: Settings
+        self,
+        train: Any,
+        heldout: Any,
+        train_size: int | None,
+        heldout_size: int | None,
+        backbone: Any,
+        settings: Settings,
     ) -> None:
         kind, _, argument = train.partition(":") if isinstance(train, str) else ("", "", "")
         if kind in ("moons", "tiles"):
             train_size, heldout_size = train_size or 500, heldout_size or 250
             if kind == "moons":
-                pool = two_moons(train_size + heldout_size + 400_000, float(argument), np.random.default_rng(settings.seed))
+                pool = two_moons(
+                    train_size + heldout_size + 400_000, float(argument), np.random.default_rng(settings.seed)
+                )
             else:
                 from gpucopy.bench.tiles import photo_tiles
 

@@ -69,7 +69,9 @@ def planted(
     """
     pool = data.remember(among, lambda: read_all(among, "generated", data.settings)) if among else data.unseen
     few = rng.choice(len(data.train), sources, replace=False).tolist() if sources else None
-    return Draw(*planting.plant(_altered(_pick(pool, count, rng), others, rng), data.train, share, distortion, rng, few))
+    return Draw(
+        *planting.plant(_altered(_pick(pool, count, rng), others, rng), data.train, share, distortion, rng, few)
+    )
 
 
 def moons_mixture(data: Data, count: int, rng: Rng, rho: float) -> Draw:

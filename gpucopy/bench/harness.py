@@ -45,7 +45,10 @@ def _cases(entry: dict[str, Any], study: Study, settings: Settings) -> Iterator[
         return
     if "." not in entry["kind"]:
         check_choice("a generator's kind, if not an import path,", entry["kind"], tuple(BUILT_IN))
-    function, sweep = BUILT_IN.get(entry["kind"]) or import_named(entry["kind"], "the generator"), entry.get("sweep", {})
+    function, sweep = (
+        BUILT_IN.get(entry["kind"]) or import_named(entry["kind"], "the generator"),
+        entry.get("sweep", {}),
+    )
     for values in itertools.product(*sweep.values()):
         point = dict(zip(sweep, values, strict=True))
         arguments = entry.get("args", {}) | point

@@ -87,7 +87,10 @@ def data_copy_detect(trial: Trial) -> Values:
         index = Index(trial.ct.train)
         return balls.Balls(index, max(1, round(balls.intrinsic_dimension(index, 0))), balls.NEIGHBOURHOOD, gamma)
 
-    masses, (first, second) = trial.data.remember("balls", estimate), map(Index, balls.halves(trial.projected, trial.seed))
+    masses, (first, second) = (
+        trial.data.remember("balls", estimate),
+        map(Index, balls.halves(trial.projected, trial.seed)),
+    )
     (radii,) = masses.radii(first, [(balls.LAMBDA, gamma)])
     return {"data_copy_detect": float(masses.covered(second, radii).double().mean())}
 
@@ -128,7 +131,9 @@ def relative_mmd(trial: Trial) -> Values:
 def likelihood_gap(trial: Trial) -> Values:
     if trial.draw.log_likelihood is None or trial.data.heldout is None:
         return {}
-    train, heldout = (trial.draw.log_likelihood(each[:LIKELIHOOD_POINTS]) for each in (trial.data.train, trial.data.heldout))
+    train, heldout = (
+        trial.draw.log_likelihood(each[:LIKELIHOOD_POINTS]) for each in (trial.data.train, trial.data.heldout)
+    )
     return {"likelihood_gap": train - heldout, "heldout_likelihood": heldout}
 
 

@@ -46,7 +46,7 @@ _KINDS: dict[str, Callable[[float], Distortion]] = {
     "grey": lambda _: lambda image, _: image.convert("L").convert(image.mode),
     "brighter": lambda gain: lambda image, _: ImageEnhance.Brightness(image).enhance(gain or 1.2),
     "mirrored": lambda _: lambda image, _: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
-    "shifted": lambda by: lambda image, _: Image.fromarray(np.roll(image, (int(by), int(by)), (0, 1))),
+    "shifted": lambda by: lambda image, _: Image.fromarray(np.roll(np.asarray(image), (int(by), int(by)), (0, 1))),
     "crop": _crop,
     "smaller": lambda by: lambda image, _: image.resize((int(image.width / by), int(image.height / by))),
     "turned": lambda degrees: lambda image, _: image.rotate(degrees, Image.Resampling.BILINEAR),

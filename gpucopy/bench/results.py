@@ -64,7 +64,9 @@ def save(rows: list[Measurement], study: Study, made_by: dict[str, str] | None, 
     lines = _grouped(means, lambda mean: (mean.generator, _label(mean.point)))
     table = {key: {mean.name: mean for mean in line} for key, line in lines.items()}
     sections = _grouped(means, lambda mean: mean.generator if mean.point else "")
-    plots = {title: _plot(section, study, out / f"plot-{n}.png") for n, (title, section) in enumerate(sections.items(), 1)}
+    plots = {
+        title: _plot(section, study, out / f"plot-{n}.png") for n, (title, section) in enumerate(sections.items(), 1)
+    }
     html = page.render("benchmark.html", study=study, plots=plots, names=names, table=table, seconds=seconds)
     texts = {"benchmark.json": to_json(stored), "benchmark.csv": to_csv(list(Measurement._fields), flat)}
     write_files(out, texts | {"index.html": html})
@@ -81,7 +83,9 @@ def _plot(means: list[Mean], study: Study, path: Path) -> str:
             axes = figure.add_subplot(rows, columns, number, title=name)
             _draw_sweep(axes, panels[name]) if means[0].point else _draw_list(axes, panels[name])
             if marked and marked.point:
-                axes.axvline(next(iter(marked.point.values())), color="grey", linestyle="--", label=f"highest {marked.name}")
+                axes.axvline(
+                    next(iter(marked.point.values())), color="grey", linestyle="--", label=f"highest {marked.name}"
+                )
             if number == 1 and axes.get_legend_handles_labels()[0]:
                 axes.legend(fontsize=7)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +98,11 @@ def _draw_sweep(axes: Any, means: list[Mean]) -> None:
     along = next(iter(means[0].point))
     lines = _grouped(means, lambda mean: (mean.name, _label(dict(itertools.islice(mean.point.items(), 1, None)))))
     for (name, label), line in lines.items():
-        style = {"color": page.COLOURS[1], "alpha": 0.3, "linewidth": 0.7} if "/" in name else {"marker": "o", "label": label}
+        style = (
+            {"color": page.COLOURS[1], "alpha": 0.3, "linewidth": 0.7}
+            if "/" in name
+            else {"marker": "o", "label": label}
+        )
         places, heights = [mean.point[along] for mean in line], [mean.mean for mean in line]
         axes.errorbar(places, heights, None if "/" in name else [mean.std for mean in line], markersize=3, **style)
     axes.set_xlabel(along)

@@ -48,7 +48,9 @@ def find_checkpoints(run: str, has_model: bool) -> list[Checkpoint]:
 
 
 def _diffusers_folders(path: Path) -> list[Checkpoint]:
-    found = [Checkpoint(path.resolve().name, str(path), "pipeline", None)] if (path / "model_index.json").exists() else []
+    found = (
+        [Checkpoint(path.resolve().name, str(path), "pipeline", None)] if (path / "model_index.json").exists() else []
+    )
     for folder in path.glob("*/") if found or not (path / "unet").is_dir() else [path]:
         if (folder / "model_index.json").exists() or (folder / "unet").is_dir():
             kind: Literal["pipeline", "unet"] = "pipeline" if (folder / "model_index.json").exists() else "unet"

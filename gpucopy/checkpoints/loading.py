@@ -26,7 +26,11 @@ def load_model(checkpoint: Checkpoint, options: ModelOptions, device: torch.devi
 
 def _load_module(path: Path, _kind: str, options: ModelOptions) -> nn.Module:
     try:
-        saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=not options.allow_pickle)
+        saved = (
+            load_file(path)
+            if path.suffix == ".safetensors"
+            else torch.load(path, "cpu", weights_only=not options.allow_pickle)
+        )
     except pickle.UnpicklingError as error:
         raise InputError(
             "it is damaged, or holds pickled objects, which can run code. If you trust it, set allow_pickle."
@@ -57,7 +61,9 @@ def _fit_keys(weights: Mapping[str, Tensor], expected: list[str]) -> dict[str, T
             found = inner
     if found.keys() != names.keys():
         missing, unexpected = sorted(names.keys() - found.keys()), sorted(found.keys() - names.keys())
-        raise InputError(f"its keys do not match the model's. Missing: {_some(missing)}. Unexpected: {_some(unexpected)}.")
+        raise InputError(
+            f"its keys do not match the model's. Missing: {_some(missing)}. Unexpected: {_some(unexpected)}."
+        )
     return {names[name]: tensor for name, tensor in found.items()}
 
 
@@ -74,7 +80,9 @@ def _load_pipeline(path: Path, kind: str, options: ModelOptions) -> Any:
             raise InputError("it holds only a network. Give the pipeline with its scheduler as --pipeline.")
         folder = path / ("unet_ema" if options.ema and (path / "unet_ema").is_dir() else "unet")
         kind_of_unet = getattr(diffusers, diffusers.UNet2DModel.load_config(folder)["_class_name"])
-        parts["unet"], problems = kind_of_unet.from_pretrained(folder, output_loading_info=True, low_cpu_mem_usage=False)
+        parts["unet"], problems = kind_of_unet.from_pretrained(
+            folder, output_loading_info=True, low_cpu_mem_usage=False
+        )
         if wrong := [*problems["missing_keys"], *problems["unexpected_keys"]]:
             raise InputError(f"its keys do not match its configuration: {_some(wrong)}")
     pipeline = diffusers.DiffusionPipeline.from_pretrained(base, **parts)

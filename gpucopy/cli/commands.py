@@ -93,7 +93,9 @@ def checkpoints(options: Options) -> int:
         import_named(model.model, "model")
     found = find_checkpoints(options["run"], has_model=bool(model.model))
     roles = {role: options[role] for role in ("train", "heldout")}
-    rows = run_sweep(found, gpucopy.Reference(**roles, backbone=options["backbone"], **vars(settings)), model, out, _say)
+    rows = run_sweep(
+        found, gpucopy.Reference(**roles, backbone=options["backbone"], **vars(settings)), model, out, _say
+    )
     _say(f"Open {out / 'index.html'} to see the curves.")
     if failed := [row["checkpoint"] for row in rows if row["error"]]:
         raise InputError(f"{len(failed)} of {len(rows)} checkpoints could not be evaluated, first {failed[0]}")
@@ -121,7 +123,10 @@ def embed(options: Options) -> int:
     embedded = embed_set(options["images"], options["backbone"], _take(Settings, options))
     if options["out"] and team.rank() == 0:
         embedded.save(options["out"])
-    _say(f"Embedded {len(embedded):,} images" + (f", and skipped {len(embedded.skipped):,}." if embedded.skipped else "."))
+    _say(
+        f"Embedded {len(embedded):,} images"
+        + (f", and skipped {len(embedded.skipped):,}." if embedded.skipped else ".")
+    )
     return 0
 
 

@@ -27,7 +27,7 @@ _SOURCE = "A folder, pattern, .npz, .npy, .zip, .tar or .parquet; see docs/data.
 
 
 def _command_parser(command: str) -> ArgumentParser:
-    usage = f"%(prog)s {dict(checkpoints='RUN ', embed='IMAGES ').get(command, '')}[options]"
+    usage = "%(prog)s " + {"checkpoints": "RUN ", "embed": "IMAGES "}.get(command, "") + "[options]"
     parser = ArgumentParser(prog=f"gpucopy {command}", description=_COMMANDS[command], usage=usage, exit_on_error=False)
     if command == "cache":
         parser.add_argument("--clear", type=bool, default=False, help="Delete them.")
@@ -61,7 +61,7 @@ def _command_parser(command: str) -> ArgumentParser:
 
 def _overview() -> str:
     commands = "".join(f"  {name:<13}{summary}\n" for name, summary in _COMMANDS.items())
-    return f"usage: gpucopy COMMAND [options]\n\n{gpucopy.__doc__}\n\n{commands}\n`gpucopy COMMAND --help` lists the options."
+    return f"usage: gpucopy COMMAND [options]\n\n{gpucopy.__doc__}\n\n{commands}\nEach command has its own --help."
 
 
 def _preset(name: str) -> str:

@@ -148,7 +148,8 @@ def _audit(found: CopyRateResult, chance: Matches, detector: CopyDetector, real:
 def _histograms(generated: Tensor, real: Tensor, top: float | None = None) -> dict[str, list[float]]:
     top = top or max(float(generated.max()), float(real.max())) or 1.0
     generated_counts, real_counts = (
-        (values / top * BINS).long().clamp(max=BINS - 1).bincount(minlength=BINS).tolist() for values in (generated, real)
+        (values / top * BINS).long().clamp(max=BINS - 1).bincount(minlength=BINS).tolist()
+        for values in (generated, real)
     )
     return {"edges": [top * n / BINS for n in range(BINS + 1)], "generated": generated_counts, "real": real_counts}
 
@@ -156,7 +157,7 @@ def _histograms(generated: Tensor, real: Tensor, top: float | None = None) -> di
 def _ct_details(ct: CTResult, samples: Embedded) -> dict[str, Any]:
     cells = []
     for number, cell in enumerate(ct.cells):
-        rows = (ct.generated_cells == number).nonzero()[:EXAMPLES, 0].tolist()
+        rows = (ct.generated.cells == number).nonzero()[:EXAMPLES, 0].tolist()
         cells.append(dataclasses.asdict(cell) | {"examples": [samples.position(row) for row in rows]})
     return {
         "z_u": ct.z_u,
@@ -165,7 +166,7 @@ def _ct_details(ct: CTResult, samples: Embedded) -> dict[str, Any]:
         "ndb_over": ct.ndb_over,
         "ndb_under": ct.ndb_under,
         "cells": cells,
-        "distances": _histograms(ct.generated_distances, ct.heldout_distances),
+        "distances": _histograms(ct.generated.overall, ct.heldout.overall),
     }
 
 

@@ -40,7 +40,7 @@ def plotting(columns: int = 1, rows: int = 1) -> Iterator["Figure"]:
     from matplotlib.figure import Figure
 
     style: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "font.size": 9}
-    style |= {"axes.prop_cycle": mpl.cycler(color=COLOURS), "svg.hashsalt": "gpucopy", "text.parse_math": False}
+    style |= {"axes.prop_cycle": f"cycler(color={list(COLOURS)})", "svg.hashsalt": "gpucopy", "text.parse_math": False}
     with mpl.rc_context(style):
         yield Figure((4.2 * columns, 2.7 * rows), layout="constrained")
 
@@ -80,7 +80,8 @@ def _pictures(report: "Report") -> dict[tuple[str, int], str | None]:
     pairs = {"generated": report.closest, "heldout": report.audit.heldout_pairs, "train": report.audit.train_pairs}
     cells = report.ct_details["cells"] if report.ct_details else []
     wanted = {(role, pair.index) for role in pairs for pair in pairs[role]}
-    wanted |= {("train", match.source) for matches in (*pairs.values(), report.most_copied) for match in matches}
+    wanted |= {("train", match.source) for matches in pairs.values() for match in matches}
+    wanted |= {("train", image.source) for image in report.most_copied}
     wanted |= {("generated", position) for cell in cells for position in cell["examples"]}
     # In order, since a compressed archive can only be read forward.
     return {(role, at): _picture(report.images[role], at) for role, at in sorted(wanted) if role in report.images}

@@ -52,7 +52,9 @@ class Reference:
         roles.check_distinct(**given)
         if given["train"] is None:
             raise InputError("train is needed: the images that the generator was trained on")
-        opened = {role: open_role(data, role, settings, MIN_SAMPLES) for role, data in given.items() if data is not None}
+        opened = {
+            role: open_role(data, role, settings, MIN_SAMPLES) for role, data in given.items() if data is not None
+        }
         self._check_compatible(opened)
         self.train = self._embed(opened["train"])
         self.heldout = self._embed(opened["heldout"]) if "heldout" in opened else None

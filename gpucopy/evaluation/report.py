@@ -75,7 +75,9 @@ class Report:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.
-        return f'<iframe srcdoc="{html.escape(self.to_html())}" sandbox style="width:100%;height:720px;border:0"></iframe>'
+        return (
+            f'<iframe srcdoc="{html.escape(self.to_html())}" sandbox style="width:100%;height:720px;border:0"></iframe>'
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """What report.json holds."""
@@ -88,7 +90,9 @@ class Report:
     def save(self, folder: PathLike) -> None:
         """Write report.json, report.html and copies.csv. Each replaces an older one only once all are whole."""
         copies = to_csv([column.name for column in dataclasses.fields(Pair)], map(vars, self.copies))
-        write_files(folder, {"report.json": to_json(self.to_dict()), "report.html": self.to_html(), "copies.csv": copies})
+        write_files(
+            folder, {"report.json": to_json(self.to_dict()), "report.html": self.to_html(), "copies.csv": copies}
+        )
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":

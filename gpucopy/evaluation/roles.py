@@ -46,5 +46,7 @@ def check_unseen(heldout_scores: Tensor) -> None:
 def check_same_backbone(**makers: dict[str, str] | None) -> None:
     known = {role: (maker["backbone"], maker["weights_digest"]) for role, maker in makers.items() if maker}
     if len(set(known.values())) > 1:
-        found = ", ".join(f"{role} by {name} (weights {digest[:8] or 'none'})" for role, (name, digest) in known.items())
+        found = ", ".join(
+            f"{role} by {name} (weights {digest[:8] or 'none'})" for role, (name, digest) in known.items()
+        )
         raise InputError(f"the features come from different backbones: {found}")

@@ -33,6 +33,6 @@ def _sign(result: CTResult | None) -> float:
 
 
 def _lopsided(ct: CTResult) -> bool:
-    generated, heldout = len(ct.generated_distances), len(ct.heldout_distances)
+    generated, heldout = len(ct.generated.cells), len(ct.heldout.cells)
     crowded = [cell for cell in ct.cells if cell.z_representation > 4]
     return sum(cell.generated / generated - cell.heldout / heldout for cell in crowded) > LOPSIDED

@@ -72,6 +72,8 @@ class Entry(NamedTuple):
 
 def entries() -> list[Entry]:
     return [
-        Entry(about.parent, **json.loads(about.read_bytes()), size=sum(f.stat().st_size for f in about.parent.iterdir()))
+        Entry(
+            about.parent, **json.loads(about.read_bytes()), size=sum(f.stat().st_size for f in about.parent.iterdir())
+        )
         for about in sorted(cache_folder().glob(f"*/{_ABOUT}"))
     ]

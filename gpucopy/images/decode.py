@@ -19,8 +19,8 @@ MAX_FILE_BYTES = 2**30
 RANGE_SLACK = 1e-3  # of the range: room for rounding, and a quarter of a grey level
 CHANNELS = (1, 3, 4)
 # Unreadable kinds (HEIC, JPEG XL) are listed so that they give an error instead of being passed over.
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-SUFFIXES += (".avif", ".heic", ".heif", ".jxl")
+_COMMON = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
+SUFFIXES = (*_COMMON, ".gif", ".ppm", ".pgm", ".avif", ".heic", ".heif", ".jxl")
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 
 
@@ -52,7 +52,7 @@ class Decoded(NamedTuple):
 
 def decode(raws: Sequence[Raw], reading: Reading) -> Decoded:
     batches: list[Tensor] = []
-    failures = {}
+    failures: dict[int, str] = {}
     for raw in raws:
         if isinstance(raw, Tensor):
             batches.append(raw if raw.ndim == 2 else to_uint8(raw, reading))
@@ -121,7 +121,7 @@ def to_uint8(batch: Tensor, reading: Reading) -> Tensor:
     if batch.dtype != torch.uint8:
         low, high = stated_range(batch.dtype, reading)
         values = batch.float()
-        check_within(*(float(end) for end in torch.aminmax(values)), batch.dtype, reading)
+        check_within(float(values.amin()), float(values.amax()), batch.dtype, reading)
         batch = ((values - low) * (255 / (high - low))).round_().clamp_(0, 255).to(torch.uint8)
     if batch.shape[1] == 4:
         batch = (255 - (255 - batch[:, :3]) * (batch[:, 3:] / 255)).round_().to(torch.uint8)

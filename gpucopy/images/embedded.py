@@ -46,7 +46,7 @@ class Embedded:
 
     def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {"features": self.features, "thumbnails": self.thumbnails}
-        details = {"made_by": self.made_by, "skipped": self.skipped, "positions": self.positions}
+        details: dict[str, Any] = {"made_by": self.made_by, "skipped": self.skipped, "positions": self.positions}
         details["names"] = [self.name(row) for row in range(len(self))]
         return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}, details
 

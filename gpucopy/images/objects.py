@@ -99,7 +99,7 @@ class Loader(Items):
     def _load(self, spans: list[range], workers: int) -> Iterator[list[Raw]]:
         ordered = DataLoader(
             self.dataset,
-            batch_sampler=[self.order[span.start : span.stop] for span in spans],
+            batch_sampler=[list(self.order[span.start : span.stop]) for span in spans],
             num_workers=workers,
             collate_fn=self.loader.collate_fn,
             worker_init_fn=self.loader.worker_init_fn,

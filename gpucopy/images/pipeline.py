@@ -30,7 +30,9 @@ Shard = tuple[dict[str, Tensor], dict[int, str]]  # its tensors, and why images 
 def make_embedder(backbone: str | nn.Module, settings: Settings) -> Embedder:
     if isinstance(backbone, Embedder):
         return backbone
-    options: dict[str, Any] = {name: getattr(settings, name) for name in ("weights", "device", "precision", "batch_size")}
+    options: dict[str, Any] = {
+        name: getattr(settings, name) for name in ("weights", "device", "precision", "batch_size")
+    }
     return Embedder(backbone, **options)
 
 
@@ -80,7 +82,8 @@ def _collect(shards: Iterable[Shard], count: int | None, device: torch.device, b
     """Join shards. With a known count they are written in place, so that memory never holds them twice."""
     parts: list[dict[str, Tensor]] = []
     whole: dict[str, Tensor] = {}
-    failures, filled = {}, 0
+    failures: dict[int, str] = {}
+    filled = 0
     for tensors, failed in shards:
         failures |= failed
         rows = len(tensors.get("thumbnails", ()))
@@ -152,7 +155,7 @@ def _embed_shard(jobs: Iterable[Decoded], reading: Reading, embedder: Embedder) 
     """Images are resized as they arrive, so large ones never pile up, and go through in full batches."""
     parts: dict[str, list[Tensor]] = {"thumbnails": [], "features": []}
     waiting: list[Tensor] = []
-    failures = {}
+    failures: dict[int, str] = {}
     for job in jobs:  # the user's own code runs here, outside exact_math
         failures |= job.failures
         with exact_math():

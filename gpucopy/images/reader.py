@@ -38,7 +38,9 @@ def open_role(given: Any, role: str, settings: Settings, minimum: int = 1) -> "R
     if not isinstance(given, Embedded):
         is_real = role != "generated"
         framing = (settings.resize, settings.crop) if is_real else (None, None)
-        reader = Reader(open_source(given, role), Reading(role, settings.range_of(role), *framing, settings.skip_corrupt))
+        reader = Reader(
+            open_source(given, role), Reading(role, settings.range_of(role), *framing, settings.skip_corrupt)
+        )
         if not reader.holds_features:
             check_count(reader.count or minimum, role, minimum)
             return reader
@@ -76,7 +78,9 @@ class Reader:
         batches: Iterable[Any] = head
         if not isinstance(self.source, Items | Stream):
             batches = itertools.chain.from_iterable(self._fetch([range(self.source.count)]))
-        ends = torch.stack([torch.stack(torch.aminmax(raw.float())).cpu() for raw in batches if isinstance(raw, Tensor)])
+        ends = torch.stack(
+            [torch.stack(torch.aminmax(raw.float())).cpu() for raw in batches if isinstance(raw, Tensor)]
+        )
         least, most = float(ends[:, 0].min()), float(ends[:, 1].max())
         check_within(least, most, head[0].dtype, self.reading)
         if head[0].is_floating_point():
@@ -125,7 +129,9 @@ class Reader:
         for run in runs:
             whole = run.new_empty((self.count or 0, *run.shape[1:])) if whole is None else whole
             if run.shape[1:] != whole.shape[1:]:
-                raise InputError(f"{self.role} mixes rows of shapes {tuple(whole.shape[1:])} and {tuple(run.shape[1:])}")
+                raise InputError(
+                    f"{self.role} mixes rows of shapes {tuple(whole.shape[1:])} and {tuple(run.shape[1:])}"
+                )
             if self.count is None:
                 parts.append(run.clone())
             else:

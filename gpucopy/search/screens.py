@@ -269,7 +269,7 @@ def choose_screens(
     if device.type == "cpu" and k and dimensions <= 6 and min(queries, width) >= 256:
         return [TreeScreen, Float64Screen]
     # Rounding the rows costs as much as screening a few hundred queries in float32.
-    if device.type == "cpu" and hardware.int8_query_levels() and queries >= 256 and width >= 256 * (k or 1):
-        if 32 <= dimensions <= 2**16:  # beyond that, int32 sums could overflow
-            return [Int8Screen, Float32Screen, Float64Screen]
+    pays = queries >= 256 and width >= 128 * (k or 2) and dimensions >= 32
+    if device.type == "cpu" and hardware.int8_query_levels() and pays and dimensions <= 2**16:  # or int32 overflows
+        return [Int8Screen, Float32Screen, Float64Screen]
     return [Float32Screen, Float64Screen]

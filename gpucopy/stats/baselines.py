@@ -32,7 +32,10 @@ def binning(generated: Tensor, train: Tensor, bins: int, seed: int) -> float:
     """Richardson and Weiss's NDB: the share of k-means bins in which the two sets' shares differ at the 5% level."""
     centres = fit_centres(train, bins, seed)
     ours, theirs = (assign(points, centres).bincount(minlength=bins).tolist() for points in (generated, train))
-    return sum(abs(proportion_z(a, len(generated), b, len(train))) > 1.96 for a, b in zip(ours, theirs, strict=True)) / bins
+    return (
+        sum(abs(proportion_z(a, len(generated), b, len(train))) > 1.96 for a, b in zip(ours, theirs, strict=True))
+        / bins
+    )
 
 
 @exact_math()

@@ -74,7 +74,10 @@ class CopyDetector:
         dimension = balls.intrinsic_dimension(index, self._seed)
         if dimension > FEW_DIMENSIONS:
             return None
-        rule, unseen = balls.BallRule(index, max(1, round(dimension))), self._heldout.features if self._heldout else None
+        rule, unseen = (
+            balls.BallRule(index, max(1, round(dimension))),
+            self._heldout.features if self._heldout else None,
+        )
         return None if unseen is not None and rule.copies(self._index(unseen)).any() else rule
 
 

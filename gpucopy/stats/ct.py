@@ -14,7 +14,7 @@ from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats.kmeans import assign, fit_centres
 from gpucopy.stats.moments import Projection
-from gpucopy.stats.ranks import rank_test, two_sided_pvalue
+from gpucopy.stats.ranks import RankTest, rank_test, two_sided_pvalue
 
 TAU = 20  # a cell counts if it has more generated samples than this
 MIN_SAMPLES = TAU + 1
@@ -40,25 +40,57 @@ class CTResult:
 
     statistic: float
     pvalue: float  # two-sided
-    z_u: float  # without cells
-    probability: float  # U/mn: the chance that a sample is farther from the training set than a held-out point
-    probability_interval: tuple[float, float]
     ndb_over: float
     ndb_under: float
     cells: tuple[Cell, ...]
     centres: Tensor = field(repr=False, compare=False)  # in the projected space
-    generated_cells: Tensor = field(repr=False, compare=False)
-    generated_distances: Tensor = field(repr=False, compare=False)  # to the whole training set
-    heldout_distances: Tensor = field(repr=False, compare=False)
+    generated: "Placed" = field(repr=False, compare=False)
+    heldout: "Placed" = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def _without_cells(self) -> RankTest:
+        """On first use: searching across cells costs more than C_T itself."""
+        return rank_test(self.generated.overall, self.heldout.overall)
+
+    @property
+    def z_u(self) -> float:
+        """The global Z_U, with neighbours sought in the whole training set."""
+        return self._without_cells.z
+
+    @property
+    def probability(self) -> float:
+        """U/mn: the chance that a sample is farther from the training set than a held-out point."""
+        return self._without_cells.probability
+
+    @property
+    def probability_interval(self) -> tuple[float, float]:
+        return self._without_cells.interval
 
 
-@dataclass(frozen=True)
-class _Placed:
-    """Each point's cell, and its distance to the nearest training point of that cell and of any cell."""
+class Placed:
+    """Each point's cell, and its distance to the nearest training point `within` that cell and `overall`."""
 
-    cells: Tensor
-    within: Tensor
-    overall: Tensor
+    def __init__(self, points: Tensor, centres: Tensor, indexes: list[Index | None]) -> None:
+        self._points, self._centres, self._indexes = points, centres.double(), indexes
+        self.cells = assign(points, centres)
+        self.within = points.new_full((len(points),), torch.inf, dtype=torch.float64)
+        for cell, index in enumerate(indexes):
+            if index:
+                self.within[self.cells == cell] = index.search(points[self.cells == cell], 1).distances[:, 0]
+
+    @functools.cached_property
+    @exact_math()
+    def overall(self) -> Tensor:
+        # A point of another cell can be nearer only if the boundary between the two cells is.
+        centres, overall = self._centres - self._centres.mean(0), self.within.clone()
+        spans = torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
+        squares = torch.cdist(self._points - self._centres.mean(0), centres).square()
+        gaps = squares - squares.gather(1, self.cells[:, None])
+        for cell, index in enumerate(self._indexes):
+            near = ((self.cells != cell) & (gaps[:, cell] <= 2.001 * spans[cell, self.cells] * overall)).nonzero()[:, 0]
+            if index and len(near):
+                overall[near] = index.search(self._points[near], 1, within=overall[near]).distances[:, 0]
+        return overall
 
 
 class Partition:
@@ -66,44 +98,24 @@ class Partition:
 
     def __init__(self, train: Tensor, heldout: Tensor, cells: int, seed: int, backend: str) -> None:
         self.centres = fit_centres(train, cells, seed)
-        self.train_cells = assign(train, self.centres)
-        members = (train[self.train_cells == cell] for cell in range(cells))
+        train_cells = assign(train, self.centres)
+        members = (train[train_cells == cell] for cell in range(cells))
         self.indexes = [Index(rows, backend) if len(rows) else None for rows in members]
-        self.heldout = self._place(heldout)
-
-    def _place(self, points: Tensor) -> _Placed:
-        cells = assign(points, self.centres)
-        within = points.new_full((len(points),), torch.inf, dtype=torch.float64)
-        for cell, index in enumerate(self.indexes):
-            if index:
-                within[cells == cell] = index.search(points[cells == cell], 1).distances[:, 0]
-        # A point of another cell can be nearer only if the boundary between the two cells is.
-        centres = self.centres.double()
-        spans = torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
-        origin, overall = centres.mean(0), within.clone()
-        to_centres = torch.cdist(points - origin, centres - origin).square()
-        for cell, index in enumerate(self.indexes):
-            gaps = to_centres[:, cell] - to_centres.gather(1, cells[:, None])[:, 0]
-            near = ((cells != cell) & (gaps <= 2.001 * spans[cell, cells] * overall)).nonzero()[:, 0]
-            if index and len(near):
-                overall[near] = index.search(points[near], 1, within=overall[near]).distances[:, 0]
-        return _Placed(cells, within, overall)
+        self.heldout = Placed(heldout, self.centres, self.indexes)
 
     def test(self, generated: Tensor) -> CTResult:
-        samples, real = self._place(generated), self.heldout
+        samples = Placed(generated, self.centres, self.indexes)
         cells = tuple(self._test_cell(cell, samples) for cell in range(len(self.centres)))
         kept = [(cell.heldout, cell.z_u) for cell in cells if cell.z_u is not None]
         weighted = sum(weight * z for weight, z in kept)
         statistic = weighted / sum(weight for weight, _ in kept) if kept else math.nan
         # The cells' Z_U are independent standard normals when Q = P.
         pvalue = two_sided_pvalue(weighted / math.hypot(*(weight for weight, _ in kept))) if kept else math.nan
-        whole = rank_test(samples.overall, real.overall)
         over = sum(cell.z_representation > Z_ONE_SIDED for cell in cells) / len(cells)
         under = sum(cell.z_representation < -Z_ONE_SIDED for cell in cells) / len(cells)
-        arrays = self.centres, samples.cells, samples.overall, real.overall
-        return CTResult(statistic, pvalue, whole.z, whole.probability, whole.interval, over, under, cells, *arrays)
+        return CTResult(statistic, pvalue, over, under, cells, self.centres, samples, self.heldout)
 
-    def _test_cell(self, cell: int, samples: _Placed) -> Cell:
+    def _test_cell(self, cell: int, samples: Placed) -> Cell:
         generated, heldout = samples.within[samples.cells == cell], self.heldout.within[self.heldout.cells == cell]
         index = self.indexes[cell]
         train = len(index.database) if index else 0
@@ -126,7 +138,14 @@ class CTReference:
 
     @exact_math()
     def __init__(
-        self, train: Tensor, heldout: Tensor, cells: int, pca_dim: int | None, seed: int, backend: str, device: torch.device
+        self,
+        train: Tensor,
+        heldout: Tensor,
+        cells: int,
+        pca_dim: int | None,
+        seed: int,
+        backend: str,
+        device: torch.device,
     ) -> None:
         check_whole("cells", cells)
         check_whole("seed", seed, minimum=0)
@@ -150,7 +169,9 @@ class CTReference:
     def modified_test(self, generated: Tensor) -> CTResult:
         """With the roles of the training and generated sets swapped, in the same projection."""
         cells, seed, backend = self._options
-        return Partition(self.project(generated), self.heldout, min(cells, len(generated)), seed, backend).test(self.train)
+        return Partition(self.project(generated), self.heldout, min(cells, len(generated)), seed, backend).test(
+            self.train
+        )
 
 
 def ct_test(

@@ -15,7 +15,9 @@ TOLERANCE = 1e-4  # of the mean variance per dimension
 def fit_centres(points: Tensor, cells: int, seed: int) -> Tensor:
     """The starts compete on a sample of the points; the best is then refined on all of them."""
     origin = points.mean(0)
-    spread = float(torch.linalg.vector_norm(points[:: -(-len(points) // 4096)] - origin, dtype=torch.float64, dim=1).mean())
+    spread = float(
+        torch.linalg.vector_norm(points[:: -(-len(points) // 4096)] - origin, dtype=torch.float64, dim=1).mean()
+    )
     scaled = ((points - origin) / (spread or 1)).float()
     sample = scaled[seeded_sample(len(points), max(4096, 200 * cells), seed).to(points.device)]
     centres, costs = _lloyd(sample, _plus_plus(sample, cells, seed))
@@ -54,7 +56,11 @@ def _lloyd(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     starts, cells, dimensions = centres.shape
     parts = points.split(max(1, 4 * tiling(points.device).values // max(starts * cells, dimensions)))
     for _ in range(MAX_ITERATIONS):
-        sums, counts, costs = torch.zeros_like(centres), centres.new_zeros((starts, cells, 1)), centres.new_zeros(starts)
+        sums, counts, costs = (
+            torch.zeros_like(centres),
+            centres.new_zeros((starts, cells, 1)),
+            centres.new_zeros(starts),
+        )
         for part in parts:
             scores = _scores(part, centres)
             least = scores.amin(1, keepdim=True)

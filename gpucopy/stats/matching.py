@@ -28,7 +28,7 @@ class Views(NamedTuple):
 
 @dataclass(frozen=True)
 class Matches:
-    """A score is the distance to the nearest training image over the background: 0 for an exact copy, near 1 for none."""
+    """A score is the distance to the nearest training image over the background: 0 for an exact copy."""
 
     scores: Tensor
     sources: Tensor
@@ -101,7 +101,9 @@ class Matcher:
         """Each training image against all others. It costs the square of their number."""
         if not self._decoys and self._train.count <= MAX_CALIBRATION:
             return self.chance
-        return {view: self._score(view, near) for view, near in self._search_others(torch.arange(self._train.count)).items()}
+        return {
+            view: self._score(view, near) for view, near in self._search_others(torch.arange(self._train.count)).items()
+        }
 
 
 def _background(near: Neighbours) -> Tensor:

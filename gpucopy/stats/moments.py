@@ -58,4 +58,13 @@ class Projection:
 
 
 def _leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:
-    return torch.linalg.eigh(covariance).eigenvectors[:, -count:].flip(1)
+    if len(covariance) <= 8 * count:
+        return torch.linalg.eigh(covariance).eigenvectors[:, -count:].flip(1)
+    # Subspace iteration with twice the vectors needed: a full decomposition takes seconds at 3,072 dimensions.
+    start = torch.randn(
+        len(covariance), 2 * count + 16, generator=torch.Generator().manual_seed(0), dtype=torch.float64
+    )
+    basis, covariance = start.to(covariance.device), covariance / covariance.trace().clamp(min=1e-300)
+    for _ in range(6):
+        basis = torch.linalg.qr(covariance @ (covariance @ basis)).Q
+    return basis @ torch.linalg.eigh(basis.T @ covariance @ basis).eigenvectors[:, -count:].flip(1)

@@ -50,7 +50,9 @@ def spectrum(thumbnails: Tensor) -> Tensor:
     (cos_cos, cos_sin), (sin_cos, sin_sin) = (half.unbind(2) for half in parts.unbind(1))
     rightward = torch.hypot(cos_cos - sin_sin, cos_sin + sin_cos).sqrt()
     leftward = torch.hypot(cos_cos + sin_sin, cos_sin - sin_cos).sqrt()
-    return normalize(torch.cat([(rightward + leftward).flatten(1), (rightward - leftward)[:, 1:, 1:].abs().flatten(1)], 1))
+    return normalize(
+        torch.cat([(rightward + leftward).flatten(1), (rightward - leftward)[:, 1:, 1:].abs().flatten(1)], 1)
+    )
 
 
 def _detail(thumbnails: Tensor) -> Tensor:
@@ -95,7 +97,9 @@ class PixelIndex:
         candidates = torch.cat(routes + ([] if suggested is None else [suggested[:, :few]]), 1).sort(1).values
         mine, step = team.share(len(candidates)), tiling(self.device).matched
         distances = torch.empty(candidates[mine].shape, dtype=torch.float32, device=self.device)
-        for images, rows, out in zip(*(part.split(step) for part in (thumbnails[mine], candidates[mine], distances)), strict=True):
+        for images, rows, out in zip(
+            *(part.split(step) for part in (thumbnails[mine], candidates[mine], distances)), strict=True
+        ):
             if len(rows):
                 windows = self.windows.index_select(0, rows.flatten().to(self.windows.device)).to(self.device)
                 out[:] = mismatch(images.to(self.device), windows.unflatten(0, rows.shape))

@@ -42,21 +42,16 @@ class QualityReference:
 
     @functools.cached_property
     def _gaussian(self) -> tuple[Tensor, Tensor]:
-        """The mean, and a root R of the covariance RRᵀ."""
-        mean, covariance = mean_and_covariance(self.real, self.device, torch.float64)
-        root, failed = torch.linalg.cholesky_ex(covariance)
-        if failed or len(self.real) <= len(mean):
-            values, vectors = torch.linalg.eigh(covariance)
-            root = vectors * _denoised(values).sqrt()
-        return mean, root
+        return _mean_and_root(self.real, self.device)
 
     @exact_math()
     def frechet_distance(self, generated: Tensor) -> float:
-        real_mean, root = self._gaussian
-        mean, covariance = mean_and_covariance(generated, self.device, torch.float64)
-        # RᵀΣR is symmetric and has the eigenvalues of the covariances' product, so none is complex.
-        overlap = _denoised(torch.linalg.eigvalsh(root.T @ covariance @ root)).sqrt().sum()
-        return max(0.0, float((mean - real_mean).square().sum() + covariance.trace() + root.square().sum() - 2 * overlap))
+        (real_mean, real_root), (mean, root) = self._gaussian, _mean_and_root(generated, self.device)
+        # tr (Σ₁Σ₂)^½ is the sum of the singular values of R₁ᵀR₂, which cannot be complex.
+        cross = root.T @ real_root if root.shape[1] <= real_root.shape[1] else real_root.T @ root
+        overlap = _denoised(torch.linalg.eigvalsh(cross @ cross.T)).sqrt().sum()
+        squares = (mean - real_mean).square().sum() + root.square().sum() + real_root.square().sum()
+        return max(0.0, float(squares - 2 * overlap))
 
     @exact_math()
     def precision_recall(self, generated: Tensor, k: int = K) -> PrecisionRecall:
@@ -69,7 +64,9 @@ class QualityReference:
         return PrecisionRecall(precision, recall, int(per_real_ball.sum()) / (k * len(generated)), coverage)
 
     @exact_math()
-    def kernel_distance(self, generated: Tensor, subsets: int = SUBSETS, subset_size: int = SUBSET_SIZE, seed: int = 0) -> KernelDistance:
+    def kernel_distance(
+        self, generated: Tensor, subsets: int = SUBSETS, subset_size: int = SUBSET_SIZE, seed: int = 0
+    ) -> KernelDistance:
         size = min(subset_size, len(generated), len(self.real))
         estimates = []
         for number in range(1 if size == len(generated) == len(self.real) else subsets):
@@ -80,6 +77,19 @@ class QualityReference:
             estimates.append((_sum_within(x) + _sum_within(y)) / (size * (size - 1)) - 2 * _sum_between(x, y) / size**2)
         std, mean = torch.std_mean(torch.stack(estimates), correction=0)
         return KernelDistance(float(mean), float(std))
+
+
+def _mean_and_root(points: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The mean, and a root R of the covariance RRᵀ."""
+    if len(points) <= points.shape[1]:
+        points = points.to(device, torch.float64)
+        return points.mean(0), (points - points.mean(0)).T / (len(points) - 1) ** 0.5
+    mean, covariance = mean_and_covariance(points, device, torch.float64)
+    root, singular = torch.linalg.cholesky_ex(covariance)
+    if singular:
+        values, vectors = torch.linalg.eigh(covariance)
+        root = vectors * _denoised(values).sqrt()
+    return mean, root
 
 
 def _denoised(eigenvalues: Tensor) -> Tensor:
@@ -93,7 +103,9 @@ def _ball_radii(points: Index, k: int) -> Tensor:
 
 def _occupancy(points: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
     """How many balls hold each point, and how many points each ball holds."""
-    per_point, per_ball = (torch.zeros(len(each), dtype=torch.int64, device=points.device) for each in (points.database, centres))
+    per_point, per_ball = (
+        torch.zeros(len(each), dtype=torch.int64, device=points.device) for each in (points.database, centres)
+    )
 
     def count(balls: Tensor, members: Tensor) -> None:
         per_ball.index_add_(0, balls, torch.ones_like(balls))

@@ -11,7 +11,7 @@ from gpucopy.stats.matching import Matches
 EXCESS = 10  # how many times chance the matches must be, to show copying
 SURPRISE = -math.log(1e-4)  # and how unlikely
 PURITY = 5  # the threshold never widens until more than a fifth of the matches are chance
-WIDENING = 10  # the cost, in matches, of a unit of threshold: a few lucky ones do not carry it across a gap
+WIDENING = 20  # the cost, in matches, of a unit of threshold: a few lucky ones do not carry it across a gap
 PLAIN = 0.15  # at or below this score, repeats of one match count separately
 
 

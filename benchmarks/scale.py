@@ -1,0 +1,125 @@
+"""Time and peak memory as the data grows, and runs that are killed: python benchmarks/scale.py --help.
+
+Each measurement runs in a process of its own, so that its peak memory is its own.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from timing import Results, machine, synthetic_features, timed
+
+import gpucopy
+
+
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_gigabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def vectors(count, dimensions, seed):
+    rows = torch.empty(count, dimensions)
+    for number, part in enumerate(rows.split(5000)):
+        part[:] = synthetic_features(len(part), dimensions, "cpu", seed + number)
+    return rows
+
+
+def evaluate_features(count, others):
+    train, heldout, generated = vectors(count, 384, 1), vectors(others, 384, 10_000), vectors(others, 384, 20_000)
+    generated[: others // 20] = train[: others // 20] + 0.01
+    seconds, report = timed(lambda: gpucopy.evaluate(generated, train=train, heldout=heldout, device="cpu"), 0)
+    size = (count + 2 * others) * 384 * 4 / 1e9
+    return {"seconds": seconds, "features GB": size, "peak GB": peak_gigabytes(), "copy rate": report.copy_rate}
+
+
+def features(results, _, sizes=((128_000, 5000),)):
+    for count, others in sizes:
+        results.add(f"evaluate {count} / {others} / {others}", alone(evaluate_features, count, others))
+
+
+def million(results, scratch):
+    features(results, scratch, [(1_280_000, 50_000)])
+
+
+def precision_and_recall(count):
+    generated, real, work = vectors(count, 1024, 1), vectors(count, 1024, 1000), gpucopy.precision_recall
+    before = peak_gigabytes()
+    return {
+        "seconds": timed(lambda: work(generated, real=real, device="cpu"), 0)[0],
+        "extra GB": peak_gigabytes() - before,
+    }
+
+
+def balls(results, _):
+    results.add("precision and recall, 50000 x 50000 x 1024", alone(precision_and_recall, 50_000))
+
+
+def write_images(folder, count, seed=0):
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        Image.fromarray(rng.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(
+            folder / f"{number}.png", compress_level=1
+        )
+
+
+def embed_folder(folder, weights):
+    embedder = gpucopy.Embedder("test_resnet", weights=weights, device="cpu", batch_size=32)
+    before = peak_gigabytes()
+    return {"seconds": timed(lambda: gpucopy.embed(folder, embedder), 0)[0], "extra GB": peak_gigabytes() - before}
+
+
+def folder(results, scratch):
+    """With timm's smallest network, which makes the first run as short, and the cache's gain as small, as can be."""
+    torch.save(timm.create_model("test_resnet").state_dict(), weights := scratch / "tiny.pt")
+    for count in 10_000, 100_000:
+        write_images(scratch / str(count), count)
+        for run in "first", "second":
+            results.add(f"folder of {count}, {run} run", alone(embed_folder, scratch / str(count), weights))
+
+
+def kills(results, scratch):
+    command = [sys.executable, "-m", "gpucopy", "evaluate", "--config", "fast"]
+    for seed, (role, count) in enumerate({"train": 12_000, "generated": 2000}.items()):
+        write_images(scratch / role, count, seed)
+        command += [f"--{role}", str(scratch / role)]
+    clean = [*command, "--cache", "false", "--out", scratch / "clean"]
+    seconds, _ = timed(lambda: subprocess.run(clean, check=True, capture_output=True), 0)
+    command += ["--out", scratch / "killed"]
+    for moment in sorted(random.Random(0).uniform(0.2, 0.7) for _ in range(6)):
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            time.sleep(moment * seconds)
+            process.kill()
+    subprocess.run(command, check=True, capture_output=True)
+    clean, killed = (json.loads((scratch / name / "report.json").read_text()) for name in ("clean", "killed"))
+    results.add("six runs killed at random, then one left alone", {"same report": clean == killed})
+
+
+if __name__ == "__main__":
+    sections = {each.__name__: each for each in (features, million, balls, folder, kills)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="+", choices=list(sections))
+    parser.add_argument("--out", default="runs/scale.json")
+    arguments = parser.parse_args()
+    results = Results(arguments.out, machine=machine("cpu"))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["GPUCOPY_CACHE"] = f"{scratch}/cache"
+        for section in arguments.sections:
+            sections[section](results, Path(scratch))

@@ -1,0 +1,63 @@
+"""The manual's examples run, its links lead somewhere, and the code keeps to its layers."""
+
+import ast
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from torch import nn
+
+import gpucopy
+from gpucopy.cli.parser import parse
+from gpucopy.images import backbones
+from tests.images import write_folder
+from tests.toy import FRESH, HELDOUT, TRAIN, ValidatingToy
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.filterwarnings("ignore:::pytorch_lightning")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    """A tiny network stands in for DINOv2, which would take minutes."""
+    tiny = backbones.build(nn.AdaptiveAvgPool2d(4), None, torch.float32)
+    monkeypatch.setattr(backbones, "_dinov2", lambda *_: tiny)
+    monkeypatch.chdir(tmp_path)
+    generated = torch.cat([TRAIN[:30], FRESH[:90]])
+    for name, images in ("train", TRAIN), ("test", HELDOUT), ("samples", generated):
+        write_folder(tmp_path / name, (images * 255).round().byte().permute(0, 2, 3, 1).numpy())
+    names = {each.__name__: each for each in (gpucopy, Trainer, EarlyStopping, ModelCheckpoint)}
+    names |= {"generated": generated, "model": ValidatingToy(0.25)}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    rate = names["report"].copy_rate if "report" in names else names["trainer"].callback_metrics["gpucopy/copy_rate"]
+    assert rate == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_resolve(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("gpucopy "):
+            parse(shlex.split(line, comments=True)[1:])
+    assert [link for link in re.findall(r"\]\(([^)#]+)", page.read_text()) if not (page.parent / link).exists()] == []
+
+
+def test_imports_point_down():
+    layers = {"cli": 5, "__main__": 6, "callback": 4, "checkpoints": 4, "bench": 4, "evaluation": 3, "stats": 2}
+    layers |= {"search": 1, "images": 1}
+    for path in ROOT.glob("gpucopy/**/*.py"):
+        own = path.relative_to(ROOT / "gpucopy").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("gpucopy."):
+                used = node.module.split(".")[1]
+                assert used == own or layers.get(used, -1) < layers.get(own, 0), path
+                assert (own, used) != ("stats", "images"), path
