@@ -4,7 +4,7 @@ data:
   source: torchvision:MNIST:train
   count: 300
 trainer:
-  max_epochs: 20
+  max_epochs: 24
   default_root_dir: runs/flow
   callbacks:
     - class_path: pytorch_lightning.callbacks.ModelCheckpoint

@@ -42,19 +42,21 @@ class Flow(LightningModule):
             mixed += (self(mixed, mixed.new_full((count, 1), step / steps)) - mixed) / (steps - step)
         return (mixed.view(count, *self.shape) + 1) / 2
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), self.rate, fused=True)
+    def configure_optimizers(self) -> dict:
+        optimizer = torch.optim.Adam(self.parameters(), self.rate, fused=True)
+        warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=1500)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": warm_up, "interval": "step"}}
 
 
 class GreyImages(LightningDataModule):
-    """The first `count` images of any gpucopy source. An epoch is 250 steps, however many they are."""
+    """The first `count` images of any gpucopy source. An epoch is 150 steps, however many they are."""
 
     def __init__(self, source: str, count: int = 300) -> None:
         super().__init__()
         self.images = torch.from_numpy(read_all(source, "train", Settings())[:count, None, :, :, 0].copy())
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.images, 128, sampler=RandomSampler(self.images, True, 250 * 128))
+        return DataLoader(self.images, 128, sampler=RandomSampler(self.images, True, 150 * 128))
 
 
 if __name__ == "__main__":

@@ -80,6 +80,13 @@ def test_leaked_heldout_images_do_not_hide_copies(device):
     assert gpucopy.copy_rate(generated, train=train, heldout=heldout, device=device).rate == 0.1
 
 
+def test_leaning_toward_the_training_set_is_not_copying():
+    """Every sample beats the decoys, yet is no closer to one training point than to eleven others."""
+    train, heldout = np.split(np.random.default_rng(0).standard_normal((2200, 512)), [200])
+    blends = np.stack([np.roll(train, shift, 0) for shift in range(12)]).mean(0)
+    assert gpucopy.copy_rate(blends, train=train, heldout=heldout).rate == 0
+
+
 def test_false_alarms_are_rare():
     draws = (np.random.default_rng(seed).standard_normal((3, 300, 2 + seed % 20)) for seed in range(60))
     assert sum(gpucopy.copy_rate(q, train=t, heldout=p, device="cpu").rate > 0 for q, t, p in draws) == 0

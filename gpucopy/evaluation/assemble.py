@@ -19,8 +19,8 @@ from gpucopy.stats.copies import CopyDetector, CopyRateResult
 from gpucopy.stats.ct import CTReference, CTResult
 from gpucopy.stats.matching import Matches, Views, closest
 from gpucopy.stats.quality import QualityReference
+from gpucopy.stats.threshold import NEAR_DUPLICATE
 
-NEAR_DUPLICATE = 0.45  # the score at or below which two images look like one photograph
 MAX_DEFAULT_AUDIT = 100_000
 SHOWN, EXAMPLES, BINS = 24, 6, 40
 

@@ -12,6 +12,8 @@ EXCESS = 10  # how many times chance the matches must be, to show copying
 SURPRISE = -math.log(1e-4)  # and how unlikely
 PURITY = 5  # the threshold never widens until more than a fifth of the matches are chance
 WIDENING = 20  # the cost, in matches, of a unit of threshold: a few lucky ones do not carry it across a gap
+FARTHEST = 0.85  # above this score, the nearest training image hardly stands out from the next
+NEAR_DUPLICATE = 0.45  # at or below this score, two images look like one photograph
 PLAIN = 0.15  # at or below this score, repeats of one match count separately
 
 
@@ -64,10 +66,13 @@ def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagg
         by_decoys = train_per_decoy * _count(on_decoy.masked_fill(flagged, torch.inf), thresholds)
         chance, cost = torch.minimum(chance, by_decoys), chance / 2 + 2 * by_decoys
 
+    # A model can lean toward its training set without copying it: a copy must also be closer than real images get.
+    close = (thresholds <= NEAR_DUPLICATE) | ((controls <= len(real.scores) / EXCESS) & (thresholds <= FARTHEST))
+    shown &= close
     if not shown.any():
         return Decision(-math.inf, 0.0)
     # Copying is shown. Widen the threshold for as long as that takes in more copies than chance matches.
-    allowed = shown | ((hits >= hits[shown][0] / 3) & (hits >= PURITY * chance))
+    allowed = shown | (close & (hits >= hits[shown][0] / 3) & (hits >= PURITY * chance))
     cost += WIDENING * max(1, min(odds, train_per_decoy or odds)) * thresholds
     new_hits = _count(samples.scores.masked_fill(flagged, torch.inf), thresholds)
     best = (new_hits - cost).masked_fill(~allowed, -torch.inf).argmax()
