@@ -5,6 +5,8 @@ import contextlib
 import functools
 import importlib.util
 import io
+import itertools
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -51,7 +53,8 @@ class Inputs:
     @functools.cached_property
     def patch_tokens(self):
         """256 an image: 60,000 class tokens would take a CPU over an hour."""
-        network = timm.create_model("vit_small_patch14_dinov2", pretrained=True, img_size=224).eval()
+        local = {"file": self.weights} if self.weights else None
+        network = timm.create_model("vit_small_patch14_dinov2", True, pretrained_cfg_overlay=local, img_size=224).eval()
         images = resize(torch.from_numpy(self.images[:235]).permute(0, 3, 1, 2), 224, 224) / 255
         with torch.no_grad():
             batches = transforms.Normalize(MEAN, STD)(images).split(8)
@@ -72,10 +75,12 @@ class Inputs:
         folder = self.scratch / f"{count}-{side}" / "class"
         if not folder.exists():
             folder.mkdir(parents=True)
-            for number, image in enumerate(self.images[:count]):
+            for number, image in enumerate(self.images[: min(count, 2048)]):
                 Image.fromarray(image).resize((side, side)).save(
                     folder / f"{number:06}.{'png' if side == 32 else 'jpg'}"
                 )
+            for number, file in zip(range(2048, count), itertools.cycle(sorted(folder.iterdir()))):
+                shutil.copy(file, file.with_stem(f"{number:06}"))
         return folder.parent
 
 
@@ -186,25 +191,28 @@ def statistics(inputs, results):
 def time_embedding(inputs, results, name, embedder, network, steps, sides=(32,)):
     """The peer gets its better batch size, and on a GPU all the loader's workers."""
     on_gpu = inputs.device == "cuda"
-    count = 8192 if on_gpu else 96
+    count = 16_384 if on_gpu else 96
 
     @exact_math()
     def eager(batches):
         return [network(batch.to(inputs.device, non_blocking=True)) for batch, *_ in batches]
 
+    batch = torch.stack(
+        [transforms.Compose(steps)(Image.fromarray(image)) for image in inputs.images[: 256 if on_gpu else 8]]
+    )
+    eager([[batch := batch.to(inputs.device)]])
+    peer = timed(lambda: eager([[batch]] * (count // len(batch))), repeats=0)[0]
+    ours = timed(lambda: gpucopy.embed(inputs.images[:count], embedder, progress=False))[0]
+    results.add(f"{name}, array", compare(ours, {"float32": peer}, images_per_second=count / ours))
     for side in sides:
         folder = inputs.folder(count, side)
         files, workers = datasets.ImageFolder(folder, transforms.Compose(steps)), usable_cores() if on_gpu else 0
         loaders = [
-            DataLoader(files, size, num_workers=workers, pin_memory=on_gpu) for size in ((128,) if on_gpu else (8, 32))
+            DataLoader(files, size, num_workers=workers, pin_memory=on_gpu) for size in ((256,) if on_gpu else (8, 32))
         ]
-        peer = min(timed(functools.partial(eager, loader), repeats=1)[0] for loader in loaders)
-        ours = timed(functools.partial(gpucopy.embed, folder, embedder, cache=False, progress=False))[0]
+        peer = min(timed(functools.partial(eager, loader), repeats=0)[0] for loader in loaders)
+        ours = timed(functools.partial(gpucopy.embed, folder, embedder, cache=False, progress=False), budget=3)[0]
         results.add(f"{name}, folder of {side} px", compare(ours, {"float32": peer}, images_per_second=count / ours))
-    batch = next(iter(DataLoader(files, 256 if on_gpu else 8)))[0].to(inputs.device)
-    peer = timed(lambda: eager([[batch]] * (count // len(batch))), repeats=1)[0]
-    ours = timed(lambda: gpucopy.embed(inputs.images[:count], embedder, progress=False))[0]
-    results.add(f"{name}, array", compare(ours, {"float32": peer}, images_per_second=count / ours))
 
 
 def dinov2(inputs, results, size="small"):

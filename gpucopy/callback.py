@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -66,7 +67,7 @@ class MemorizationCallback(_Callback):
         report_dir: str | Path | None = None,
         **options: Any,
     ) -> None:
-        check_option_names(options)
+        check_option_names(options, also=inspect.signature(MemorizationCallback.__init__).parameters)
         self.settings = Settings(**options)
         check_whole("num_samples", num_samples, MIN_SAMPLES)
         check_whole("every_n_epochs", every_n_epochs)
@@ -94,7 +95,8 @@ class MemorizationCallback(_Callback):
         sample, autocast = resolve_sample(self.sample, pl_module), trainer.precision_plugin.forward_context
         self._sampler = Sampler(sample, reading, self.settings.seed, self.sample_batch_size, autocast)
         trial = []
-        with contextlib.suppress(NotFiniteError):  # the model's fault, not the set-up's
+        # NaN is the model's fault, not the set-up's. So is overshoot, if the user did state a range.
+        with contextlib.suppress(NotFiniteError if reading.value_range == (0, 1) else DivergedError):
             trial = list(self._sampler.batches(pl_module, range(2), strict=True))
         if self.report_dir:
             Path(self.report_dir).mkdir(parents=True, exist_ok=True)
@@ -167,6 +169,8 @@ class MemorizationCallback(_Callback):
             logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step)
 
     def _show(self, trainer: Any, report: Report) -> None:
+        for note in report.notes:
+            warnings.warn(note, stacklevel=2)
         if self.report_dir:
             report.save(Path(self.report_dir, f"step-{trainer.global_step}"))
         if any(report.images[role].thumbnails is None for role in ("generated", "train")):

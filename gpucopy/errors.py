@@ -41,4 +41,5 @@ def import_named(path: str, what: str) -> Any:
 
 def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return (f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first)[:300]

@@ -2,9 +2,11 @@
 
 import functools
 import importlib.util
+import multiprocessing
 import os
 import random
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -96,6 +98,13 @@ def runs_triton(device: torch.device) -> bool:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def decoding_processes(images: int, pixels: int) -> int:
+    """Decoding a small image is mostly Python, so threads cannot feed a GPU. Large ones cost too much to send back."""
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    worth_it = pixels <= 128 * 128 and usable_cores() >= 4 and images >= 4096
+    return min(8, usable_cores() - 2) if can_fork and worth_it and torch.cuda.is_initialized() else 0
 
 
 @contextmanager

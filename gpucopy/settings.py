@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
@@ -89,10 +90,11 @@ class Settings:
         return low, high
 
 
-def check_option_names(options: dict[str, Any]) -> None:
+def check_option_names(options: dict[str, Any], also: Iterable[str] = (*ROLES, "backbone")) -> None:
+    """`also` are the caller's own arguments, which a misspelling may have meant."""
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in options.keys() - known:
-        close = difflib.get_close_matches(name, [*known, *ROLES, "backbone"], n=1)
+        close = difflib.get_close_matches(name, [*known, *also], n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
         raise InputError(f"there is no option {name!r}. {hint}")
 

@@ -116,7 +116,14 @@ def test_same_noise_each_epoch_and_flat_memory(fit):
 @pytest.mark.parametrize("order", [1, -1])
 def test_samples_the_averaged_weights(kind, order, fit):
     # The share is 0.04, 0.08, … 0.4 over the ten steps.
-    assert fit(kind(0.0, 0.04), *[WeightAveraging(), watch()][::order], epochs=1)[1] == [0.22]
+    assert fit(kind(0.0, 0.04), *[WeightAveraging(use_buffers=False), watch()][::order], epochs=1)[1] == [0.22]
+
+
+@pytest.mark.parametrize(
+    "pack", [list, lambda images: list(images.split(30)), lambda images: (images, images[:, 0, 0, 0])]
+)
+def test_samples_as_a_list_in_chunks_or_with_labels(pack, fit):
+    assert fit(Toy(0.3), watch(lambda model, n: pack(model.sample(n))), epochs=1)[1] == [0.3]
 
 
 def test_resumes(fit):
@@ -161,10 +168,11 @@ def test_a_diverged_model_does_not_end_the_run(damage, fit):
         ({"sample": lambda model, n: model.sample(n) * 2 - 1}, "outside value_range"),
         ({"sample": lambda model, n: model.sample(4)}, "asked for 2 images and returned 4"),
         ({"sample": lambda model, n: torch.zeros(n, 7)}, "dimensions differ"),
+        ({"sample": lambda model, n: [model.sample(n)] * 10}, "asked for 2 images and returned 20"),
         ({"sample": "generate"}, "neither a method"),
         ({"train": TRAIN, "heldout": TRAIN[:50]}, "also in train"),
         ({"heldout": HELDOUT[:3]}, "too few samples"),
-        ({"num_sample": 5}, "no option 'num_sample'"),
+        ({"num_sample": 5}, "Did you mean 'num_samples'"),
     ],
 )
 def test_a_wrong_set_up_fails_before_the_first_step(options, message, fit):

@@ -46,7 +46,12 @@ def test_agrees_with_the_callback(run, device):
         on_train_epoch_end=lambda trainer, _: logged.append(dict(trainer.callback_metrics))
     )
     watch = gpucopy.MemorizationCallback("sample", num_samples=100, backbone="pixels")
-    callbacks = [watch, note, pl.callbacks.WeightAveraging(), pl.callbacks.ModelCheckpoint("run", save_top_k=-1)]
+    callbacks = [
+        watch,
+        note,
+        pl.callbacks.WeightAveraging(use_buffers=False),
+        pl.callbacks.ModelCheckpoint("run", save_top_k=-1),
+    ]
     pl.Trainer(accelerator=device.type, devices=1, max_epochs=2, callbacks=callbacks, logger=False).fit(
         ValidatingToy(-0.4, 0.06)
     )
@@ -62,10 +67,11 @@ def test_agrees_with_the_callback(run, device):
 
 
 def test_forms_of_weights_in_training_order(run):
+    torch.save({}, "run/optimizer.pt")
     torch.save(weights(0.2), "run/step9.pt")
     save_file(weights(0.3, "_orig_mod."), "run/step10.safetensors")
     torch.save(
-        {"model": weights(0.0), "ema": weights(0.4, "module.") | {"n_averaged": torch.ones(1)}}, "run/step11.pth"
+        {"model": weights(0.0), "ema": weights(0.4, "module.") | {"n_averaged": torch.ones(1)}}, "run/step1k.pth"
     )
     torch.save(
         {name.replace("net.", "net._orig_mod."): tensor for name, tensor in weights(0.5).items()}, "run/final.pt"

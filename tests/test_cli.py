@@ -47,6 +47,20 @@ def test_config_as_windows_saves_it(encoding):
     assert chosen == ["train.npz", "données 猫", (-1, 1), 5, "pixels", True]
 
 
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        *((f"--value-range{text}", "value_range", (-1, 1)) for text in (" -1 1", "=-1,1", " (-1,1)", " [-1, 1]")),
+        ("--pca-dim None", "pca_dim", None),
+        ("--no-cache", "cache", False),
+        ("--heldout a.tar b.tar --seed 1", "heldout", ["a.tar", "b.tar"]),
+        ("--heldout 2024", "heldout", "2024"),
+    ],
+)
+def test_usual_spellings(words, name, value):
+    assert parse(["evaluate", "--train", "a", "--generated", "b", *words.split()])[1][name] == value
+
+
 @pytest.mark.parametrize("preset", ["evaluate", "fast", "dgm-eval", "configs/fid.yaml"])
 def test_presets_parse(preset):
     assert parse(["evaluate", "--config", preset, *ROLES])[1]["train"] == "train.npz"
@@ -60,6 +74,7 @@ def test_presets_parse(preset):
         (["--generated", "empty"], "holds no images"),
         (["--generated", "few.npy"], "too few samples"),
         (["--generated", "signed.npy"], "outside value_range (0, 1)"),
+        (["--generated", "a", "--generated", "b"], "given twice"),
         (["--backbon", "pixels"], "Did you mean --backbone?"),
         (["--config", "typo.yaml"], "sede"),
         (["--config", "nothing.yaml"], "the presets are"),
@@ -80,7 +95,8 @@ def test_mistakes_get_one_message(extra, message, capsys):
     }
     for name, array in arrays.items():
         np.save(name, array)
-    assert main([*EVALUATE, *extra]) == 2
+    Path("roles.yaml").write_text("{train: train.npz, generated: generated.npy, backbone: pixels}")
+    assert main(["evaluate", "--config", "roles.yaml", *extra]) == 2
     error = capsys.readouterr().err
     assert error.startswith("gpucopy: error:")
     assert message in error

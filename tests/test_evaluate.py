@@ -119,6 +119,13 @@ def test_mistaken_roles(tmp_path):
         evaluate(train=tmp_path / "batch.npz")
 
 
+def test_set_ups_that_hide_copies_are_noted():
+    assert evaluate().notes == []
+    assert "30 samples copy held-out images" in str(evaluate(train=HELDOUT, heldout=TRAIN))
+    padded = np.pad(GENERATED, [(0, 0), (0, 0), (2, 2), (0, 0)])
+    assert "36 × 32 and the first training image 32 × 32" in evaluate(padded).to_html()
+
+
 def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
     evaluate().save(tmp_path)
     before, write = {path.name: path.read_bytes() for path in tmp_path.iterdir()}, Path.write_text

@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 from torchvision import datasets, transforms
 
 import gpucopy
@@ -157,6 +157,20 @@ def test_batches_are_the_same_whatever_the_form(tmp_path, monkeypatch):
 )
 def test_names_lead_back(form, name, tmp_path):
     assert embed_set(FORMS[form](tmp_path), "pixels", gpucopy.Settings()).name(12) == name
+
+
+def test_a_subset_is_named_by_the_whole_data_set():
+    assert embed_set(Subset(Subset(NCHW, [9, 3, 5]), [2, 1]), "pixels", gpucopy.Settings()).name(0) == "#5"
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("form", ["folder", "zip"])
+def test_decoding_in_processes(form, tmp_path, monkeypatch, device):
+    monkeypatch.setattr("gpucopy.images.reader.decoding_processes", lambda *_: 2)
+    assert torch.equal(embed(FORMS[form](tmp_path), device=device), as_pixels(IMAGES))
+    (write_folder(tmp_path / "broken", IMAGES) / "30.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"30\.png cannot be read"):
+        embed(tmp_path / "broken", device=device)
 
 
 def test_a_samplers_subset_is_kept_and_its_generator_is_not_used():

@@ -91,7 +91,7 @@ def checkpoints(options: Options) -> int:
     check_whole("num_samples", model.num_samples, MIN_SAMPLES)
     if model.model:
         import_named(model.model, "model")
-    found = find_checkpoints(options["run"], has_model=bool(model.model))
+    found = find_checkpoints(options["run"], bool(model.model), out)
     roles = {role: options[role] for role in ("train", "heldout")}
     rows = run_sweep(
         found, gpucopy.Reference(**roles, backbone=options["backbone"], **vars(settings)), model, out, _say

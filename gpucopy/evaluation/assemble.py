@@ -78,6 +78,7 @@ def assemble(samples: Embedded, real: RealSide) -> Report:
     sets = {"generated": samples, "train": real.train, "heldout": real.heldout}
     return Report(
         verdict=reach_verdict(found, ct, modified, _variety(found.sources, chance.sources)),
+        notes=_notes(found, samples, real.train),
         copy_rate=found.rate,
         copy_rate_interval=found.interval,
         detection_limit=found.detection_limit,
@@ -97,6 +98,20 @@ def assemble(samples: Embedded, real: RealSide) -> Report:
         copies=copies,
         images={role: images for role, images in sets.items() if images},
     )
+
+
+def _notes(found: CopyRateResult, samples: Embedded, train: Embedded) -> list[str]:
+    """Signs of a set-up that would hide copies."""
+    notes = []
+    if found.heldout_copies >= max(10, len(samples) / 100):
+        notes.append(f"{found.heldout_copies:,} samples copy held-out images. Are train and heldout swapped?")
+    if samples.size and train.size and samples.size != train.size:
+        ours, theirs = (f"{width} × {height}" for height, width in (samples.size, train.size))
+        notes.append(
+            f"The first sample is {ours} and the first training image {theirs}. Whole frames are compared, so "
+            "padding, grids or a crop in training can hide copies: see the resize and crop options."
+        )
+    return notes
 
 
 def _number(value: float) -> float | None:

@@ -51,6 +51,7 @@ class Report:
     """`print` it for a summary, `save` it for the page. docs/report.md describes each field."""
 
     verdict: Verdict
+    notes: list[str]
     copy_rate: float
     copy_rate_interval: tuple[float, float]
     detection_limit: float

@@ -15,7 +15,7 @@ from gpucopy.evaluation.reference import Reference
 from gpucopy.hardware import seeded
 from gpucopy.images.decode import Raw, Reading, check_fills, to_uint8
 from gpucopy.images.embedded import Embedded
-from gpucopy.images.objects import count_of, unpack
+from gpucopy.images.objects import count_of, unpack_all
 from gpucopy.images.pipeline import embed_reader
 from gpucopy.images.reader import open_role, spans
 
@@ -55,7 +55,11 @@ class Sampler:
             # Hashed, so that this noise is not what training drew under the same seed.
             seed = int(np.random.SeedSequence([self.seed, span.start]).generate_state(1)[0])
             with seeded(seed), torch.no_grad(), _evaluating(model), self.context():
-                raws = unpack(self.sample(model, len(span)), "sample", batched=True)
+                try:
+                    raws = unpack_all(self.sample(model, len(span)), "sample")
+                except TypeError as error:
+                    error.add_note("gpucopy calls sample(model, n). For a method that takes only n, give its name.")
+                    raise
             if count_of(raws) != len(span):
                 raise InputError(f"sample was asked for {len(span)} images and returned {count_of(raws)}")
             yield from (self._as_image(raw, strict) if isinstance(raw, Tensor) else raw for raw in raws)
@@ -94,7 +98,9 @@ class Sampler:
         features = team.gather(mine.features.to(reference.device) if mine else nothing)
         small = team.gather(nothing if mine is None or mine.thumbnails is None else mine.thumbnails)
         made_by = reference.embedder.identity if len(small) else None
-        return Embedded(features, small if len(small) else None, "#{}".format, made_by)
+        return Embedded(
+            features, small if len(small) else None, "#{}".format, made_by, size=mine.size if mine else None
+        )
 
     @staticmethod
     def _embed_alone(batches: Iterator[Raw], reference: Reference) -> Embedded:

@@ -65,5 +65,6 @@ def counts(report: "Report") -> str:
 def as_text(report: "Report") -> str:
     rows = [(label, f"{value} ({remark})" if remark else value) for label, value, remark in figures(report)]
     rows += [*quality_figures(report), ("Images", counts(report))]
+    notes = [f"Note: {note}" for note in report.notes]
     lines = [f"  {label:<17}{value}" for label, value in rows]
-    return "\n".join([f"Verdict: {report.verdict}. {explanation(report)}", *lines])
+    return "\n".join([f"Verdict: {report.verdict}. {explanation(report)}", *lines, *notes])

@@ -88,7 +88,8 @@ def _pixels(picture: Image.Image, reading: Reading) -> Tensor:
         return to_uint8(values, reading if picture.mode == "F" else Reading("it", (0, 65535)))
     if picture.mode != "RGB":
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    return to_uint8(torch.from_numpy(np.array(picture)[None].transpose(0, 3, 1, 2)), reading)
+    pixels = torch.from_numpy(np.array(picture)[None].transpose(0, 3, 1, 2))
+    return pixels if picture.mode == "RGB" else to_uint8(pixels, reading)
 
 
 def check_size(height: int, width: int, what: str) -> None:
@@ -137,7 +138,7 @@ def check_within(least: float, most: float, dtype: torch.dtype, reading: Reading
     if not np.isfinite([least, most]).all():
         raise InputError(f"{reading.role} has NaN or infinite pixel values")
     if least < low - RANGE_SLACK * (high - low) or most > high + RANGE_SLACK * (high - low):
-        advice = "State the true range, such as value_range=[-1, 1], and clamp a sampler's overshoot."
+        advice = "State the true range, such as [-1, 1], and clamp a sampler's overshoot."
         raise InputError(
             f"{reading.role} has pixel values from {least:.4g} to {most:.4g}, outside "
             + (f"value_range ({low:g}, {high:g}). {advice}" if dtype.is_floating_point else f"{low} to {high}")

@@ -23,6 +23,7 @@ class Embedded:
     made_by: dict[str, str] | None = None  # the backbone, its precision and its weights' digest
     skipped: dict[str, str] = field(default_factory=dict)  # name: reason
     positions: list[int] | None = None
+    size: list[int] | None = None  # the first image's height and width
     original_at: Callable[[int], Tensor | None] = lambda position: None
 
     def __len__(self) -> int:
@@ -47,6 +48,7 @@ class Embedded:
     def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {"features": self.features, "thumbnails": self.thumbnails}
         details: dict[str, Any] = {"made_by": self.made_by, "skipped": self.skipped, "positions": self.positions}
+        details["size"] = self.size
         details["names"] = [self.name(row) for row in range(len(self))]
         return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}, details
 
@@ -55,7 +57,9 @@ class Embedded:
         names, positions = details["names"], details["positions"]
         by_position = names if positions is None else dict(zip(positions, names, strict=True))
         features, small = tensors[f"{prefix}features"], tensors.get(f"{prefix}thumbnails")
-        return cls(features, small, by_position.__getitem__, details["made_by"], details["skipped"], positions)
+        return cls(
+            features, small, by_position.__getitem__, details["made_by"], details["skipped"], positions, details["size"]
+        )
 
     def save(self, path: PathLike) -> None:
         save_tensors(path, FORMAT, VERSION, *self.pack())

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 from gpucopy.errors import InputError, brief
 from gpucopy.features import as_tensor
@@ -52,6 +59,14 @@ def unpack(item: Any, role: str, batched: bool) -> list[Raw]:
     return [channels_first(values if batched else values[None], role)]
 
 
+def unpack_all(result: Any, role: str) -> list[Raw]:
+    """All the images in a sampler's result: a list may hold single images, chunks, or by mistake a trajectory."""
+    if isinstance(result, list | tuple) and result and all(map(_is_pictorial, result)):
+        batched = _is_batch(result[0])
+        return [raw for part in result for raw in unpack(part, role, batched)]
+    return unpack(result, role, batched=True)
+
+
 def count_of(raws: Iterable[Raw]) -> int:
     return sum(len(raw) if isinstance(raw, Tensor) else 1 for raw in raws)
 
@@ -76,15 +91,15 @@ class Items(Source):
             return [raw for index in span for raw in self._read(index)]
 
     def name(self, index: int) -> str:
-        files = getattr(self.dataset, "imgs", None)  # torchvision's ImageFolder
-        is_listing = isinstance(files, list) and isinstance(files[0], tuple)
-        return str(files[self.order[index]][0]) if files is not None and is_listing else f"#{self.order[index]}"
+        dataset, index = self.dataset, self.order[index]
+        while isinstance(dataset, Subset):  # as random_split makes
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        files = getattr(dataset, "imgs", None)  # torchvision's ImageFolder
+        return str(files[index][0]) if isinstance(files, list) and isinstance(files[0], tuple) else f"#{index}"
 
 
 class Loader(Items):
     """A DataLoader's images, each once and in the Dataset's order, whatever its shuffling and drop_last."""
-
-    job_size = 64
 
     def __init__(self, loader: DataLoader, role: str) -> None:
         super().__init__(loader.dataset, role, _drawn_from(loader))

@@ -75,7 +75,8 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
         features = check_features(features, f"{reader.role}, embedded by {embedder.name} in {embedder.precision},")
     positions = [at for at in range(len(small) + len(failures)) if at not in failures] if failures else None
     skipped = {reader.source.name(position): reason for position, reason in failures.items()}
-    return Embedded(features, small, reader.source.name, embedder.identity, skipped, positions, reader.original)
+    size = None if reader.first is None else list(reader.first.shape[2:])
+    return Embedded(features, small, reader.source.name, embedder.identity, skipped, positions, size, reader.original)
 
 
 def _collect(shards: Iterable[Shard], count: int | None, device: torch.device, bar: tqdm) -> Shard:
@@ -122,6 +123,7 @@ def _source_shards(reader: Reader, embedder: Embedder, every: list[range], use_c
         if cache and number in paths:
             cache.store(paths[number], tensors, list(failures.items()))
         yield tensors, failures
+    next(jobs, None)  # lets its workers finish
     if cache and team.size() == 1:
         cache.prune(set(paths.values()))
 

@@ -5,24 +5,26 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from gpucopy.errors import GpucopyError, InputError
 from gpucopy.features import check_count, check_features
-from gpucopy.hardware import usable_cores
+from gpucopy.hardware import decoding_processes, usable_cores
 from gpucopy.images.arrays import Array
 from gpucopy.images.decode import Decoded, Raw, Reading, check_fills, check_within, decode
 from gpucopy.images.embedded import Embedded
+from gpucopy.images.files import Files, Zip
 from gpucopy.images.objects import Items, Stream, count_of
 from gpucopy.images.opening import open_source
 from gpucopy.images.resize import frame
 from gpucopy.images.source import Source
 from gpucopy.settings import Settings
 
-JOB_PIXELS = 2**23
+JOB_PIXELS = 2**21
 
 
 def spans(whole: range, size: int) -> list[range]:
@@ -64,8 +66,8 @@ class Reader:
         tensors = [raw for raw in head if isinstance(raw, Tensor)]
         self.holds_features = bool(tensors) and tensors[0].ndim == 2
         first = self._checked(decode(head[:1], reading), 0).runs
-        pixels = max([run[:1].numel() // 3 for run in first] + [1])
-        self.job_size = max(1, min(getattr(source, "job_size", 1), JOB_PIXELS // pixels))
+        self._pixels = max([run[:1].numel() // 3 for run in first] + [1])
+        self.job_size = max(1, min(getattr(source, "job_size", 1), JOB_PIXELS // self._pixels))
         self.first: Tensor | None = None  # the first image
         if not self.holds_features:
             self._check_values(tensors)
@@ -104,11 +106,30 @@ class Reader:
 
     def decoded(self, wanted: list[range]) -> Iterator[Decoded]:
         """The wanted spans in order, in jobs that never cross from one to the next. A stream is read whole."""
-        starts = (job.start for span in wanted for job in spans(span, self.job_size))
+        jobs = [job for span in wanted for job in spans(span, self.job_size)]
+        processes = decoding_processes(sum(map(len, jobs)), self._pixels) if isinstance(self.source, Files | Zip) else 0
+        return self._in_processes(jobs, processes) if processes else self._in_threads(jobs)
+
+    def _in_processes(self, jobs: list[range], processes: int) -> Iterator[Decoded]:
+        source: Any = self.source
+        if isinstance(source, Zip):
+            source.close()  # or the workers would share one file position
+
+        def work(job: range) -> Any:
+            runs, failures = decode(source.fetch(job), self.reading)
+            return [run.numpy() for run in runs], failures  # tensors would need /dev/shm, which containers keep small
+
+        forked: dict[str, Any] = {"num_workers": processes, "multiprocessing_context": "fork", "prefetch_factor": 8}
+        loader: Any = DataLoader(cast(Any, jobs), None, collate_fn=work, generator=torch.Generator(), **forked)
+        for job, (runs, failures) in zip(jobs, loader, strict=True):
+            yield self._checked(Decoded(list(map(torch.from_numpy, runs)), failures), job.start)
+
+    def _in_threads(self, jobs: list[range]) -> Iterator[Decoded]:
+        starts = (job.start for job in jobs)
         ahead: collections.deque[tuple[Future[Decoded], int]] = collections.deque()
         workers, seen = min(usable_cores(), 16), 0
         with ThreadPoolExecutor(workers) as pool:
-            for raws in self._fetch(wanted):
+            for raws in self._fetch(jobs):
                 start, seen = next(starts, seen), seen + count_of(raws)
                 # Tensors need no decoding, and a sampler may overwrite its batch once it is asked for the next.
                 if isinstance(raws[0], Tensor) and not ahead:

@@ -15,7 +15,7 @@ class Source(ABC):
 
     count: int
     path: Path | None = None
-    job_size = 16  # items fetched, and then decoded by one worker, at a time
+    job_size = 64  # items fetched, and then decoded by one worker, at a time
     is_reference_batch = False
 
     @abstractmethod

@@ -124,7 +124,9 @@ class Int8Screen(Screen):
         super().__init__(shard, centre)
         self.steps = -2 * pad(torch.cat(self._steps), (0, len(self.squares) - self.width), value=1.0)
         self.zero_points = torch.zeros_like(self.steps, dtype=torch.int64)
-        self.rows = self.rows._replace(values=torch.ops.onednn.qlinear_prepack(self.rows.values, None))
+        self.rows = self.rows._replace(
+            values=torch.ops.onednn.qlinear_prepack(self.rows.values, [256, self.dimensions])
+        )
 
     def _round_rows(self, centred: Tensor) -> Rounded:
         steps = centred.abs().amax(1, keepdim=True).clamp_(min=1e-12) / 127

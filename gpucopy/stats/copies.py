@@ -12,7 +12,7 @@ from gpucopy.hardware import Device, exact_math
 from gpucopy.search import Index
 from gpucopy.stats import balls
 from gpucopy.stats.matching import MIN_TRAIN, Matcher, Matches, Views, closest
-from gpucopy.stats.threshold import decide, fewest_detectable
+from gpucopy.stats.threshold import count_heldout_copies, decide, fewest_detectable
 
 FEW_DIMENSIONS = 4.5  # above this, the paper's power law is too rough to trust
 
@@ -31,6 +31,7 @@ class CopyRateResult:
     interval: tuple[float, float]  # 95%
     detection_limit: float  # the smallest rate that these sample sizes could have shown
     distinct_sources: int
+    heldout_copies: int  # samples that plainly copy a held-out point instead: many suggest swapped roles
     copies: tuple[Match, ...] = field(repr=False)  # closest first
     scores: Tensor = field(repr=False, compare=False)  # of every sample, flagged or not
     sources: Tensor = field(repr=False, compare=False)
@@ -63,8 +64,11 @@ class CopyDetector:
         low, high = _wilson(max(0.0, len(copies) - by_chance), count)[0], _wilson(len(copies), count)[1]
         interval = (low, high) if copies else (0.0, max(limit, high))
         copies.sort(key=lambda copy: (copy.score, copy.index))
+        misplaced = max(map(count_heldout_copies, by_view.values()))
         distinct = len({copy.source for copy in copies})
-        return CopyRateResult(len(copies) / count, interval, limit, distinct, tuple(copies), best.scores, best.sources)
+        return CopyRateResult(
+            len(copies) / count, interval, limit, distinct, misplaced, tuple(copies), best.scores, best.sources
+        )
 
     @functools.cached_property
     def _ball_rule(self) -> balls.BallRule | None:

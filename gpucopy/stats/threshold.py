@@ -45,6 +45,12 @@ def fewest_detectable(samples: int, controls: int, train_per_decoy: float | None
     return math.ceil(max(EXCESS * odds, SURPRISE / math.log1p(1 / odds)))
 
 
+def count_heldout_copies(samples: Matches) -> int:
+    if samples.decoy_scores is None:
+        return 0
+    return int(((samples.decoy_scores <= PLAIN / 3) & (samples.scores > NEAR_DUPLICATE)).sum())
+
+
 def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagged: Tensor) -> Decision:
     """`real` holds the scores of unseen real images. Samples in `flagged` are known copies already."""
     thresholds, odds = samples.scores.sort().values, len(samples.scores) / len(real.scores)
