@@ -71,6 +71,15 @@ def test_no_heldout_set(distortion, device):
     assert report.ct is None
 
 
+@pytest.mark.parametrize("twin", [np.copy, lambda images: images[:, :, ::-1]], ids=["repeated", "mirrored"])
+def test_a_training_set_stored_twice_does_not_hide_copies(twin, device):
+    reference = gpucopy.Reference(
+        train=np.concatenate([TRAIN[:500], twin(TRAIN[:500])]), backbone="pixels", device=device
+    )
+    report = reference.evaluate(np.concatenate([TRAIN[:30], FRESH[:270]]))
+    assert (report.copy_rate, report.audit.train, reference.evaluate(FRESH).copy_rate) == (0.1, 1, 0)
+
+
 def test_verdicts_without_copies(reference):
     spread = np.linalg.norm(FRESH.reshape(len(FRESH), -1) - 128.0, axis=1)
     narrow = [

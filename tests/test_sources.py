@@ -248,6 +248,8 @@ def test_corrupt_images_are_named_or_counted(tmp_path):
     (tmp_path / "21.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"20\.png cannot be read"):
         embed(tmp_path)
+    with pytest.warns(UserWarning, match=r"2 corrupt images have no row, among them 20\.png"):
+        assert len(embed(tmp_path, skip_corrupt=True, cache=False)) == 35
     for _ in "computed", "cached":
         report = gpucopy.evaluate(tmp_path, train=scenes(100), backbone="pixels", skip_corrupt=True)
         assert list(report.skipped["generated"]) == ["20.png", "21.png"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,7 +45,11 @@ def embed(images: Any, backbone: str | nn.Module = DEFAULT_BACKBONE, **options: 
     >>> embed(torch.rand(5, 3, 8, 8), backbone="pixels").shape
     torch.Size([5, 3072])
     """
-    return embed_set(images, backbone, Settings.from_options(options)).features
+    embedded = embed_set(images, backbone, Settings.from_options(options))
+    if embedded.skipped:
+        names = ", ".join(itertools.islice(embedded.skipped, 5))
+        warnings.warn(f"{len(embedded.skipped)} corrupt images have no row, among them {names}", stacklevel=2)
+    return embedded.features
 
 
 def embed_set(images: Any, backbone: str | nn.Module, settings: Settings) -> Embedded:

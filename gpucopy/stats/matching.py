@@ -15,6 +15,7 @@ from gpucopy.stats.pixels import PixelIndex
 NEIGHBOURS = 10
 BACKGROUND = slice(3, NEIGHBOURS)  # the 4th to 10th nearest
 PILE = 0.2  # a background this much tighter than usual consists of duplicates of one image
+TWIN = 0.003  # of the 10th neighbour's distance: the same image, but for rounding
 MAX_CALIBRATION = 50_000  # training images that stand in for a missing held-out set
 MIN_TRAIN = NEIGHBOURS + 1
 
@@ -72,7 +73,10 @@ class Matcher:
         else:
             found = self._search_others(seeded_sample(self._train.count, MAX_CALIBRATION, seed))
         self._usual = {view: _background(near).sort().values[len(near.indices) // 2] for view, near in found.items()}
-        self.chance = {view: self._score(view, near) for view, near in found.items()}
+        self._calibration = {view: self._score(view, near) for view, near in found.items()}
+        self.chance = self._calibration
+        if not heldout:
+            self.chance = {view: self._score(view, _past_twins(near)) for view, near in found.items()}
         self.train_per_decoy = self._train.count / self._decoys.count if self._decoys else None
 
     def _search_others(self, rows: Tensor) -> dict[str, Neighbours]:
@@ -100,10 +104,18 @@ class Matcher:
     def within_train(self) -> dict[str, Matches]:
         """Each training image against all others. It costs the square of their number."""
         if not self._decoys and self._train.count <= MAX_CALIBRATION:
-            return self.chance
+            return self._calibration
         return {
             view: self._score(view, near) for view, near in self._search_others(torch.arange(self._train.count)).items()
         }
+
+
+def _past_twins(near: Neighbours) -> Neighbours:
+    """Look past an image's identical twins: a training set stored twice must not make exact copies pass for chance."""
+    twins = (near.distances <= TWIN * near.distances[:, -1:]).sum(1, keepdim=True)
+    ranks = (twins + torch.arange(NEIGHBOURS, device=twins.device)).clamp(max=NEIGHBOURS - 1)
+    distances = near.distances.gather(1, ranks).masked_fill(twins == NEIGHBOURS, 1)
+    return Neighbours(distances, near.indices.gather(1, ranks))
 
 
 def _background(near: Neighbours) -> Tensor:
