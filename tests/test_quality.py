@@ -25,6 +25,14 @@ def test_frechet_distance_matches_torch_fidelity(device):
     assert gpucopy.frechet_distance(generated, real=real, device=device) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_float32_products_do_not_move_the_frechet_distance(offset, device):
+    """Layer normalisation leaves DINOv2's features with a singular covariance."""
+    generated, real = (torch.nn.functional.layer_norm(each, [100]) + offset for each in sets(5000, 5000, 100))
+    expected = gpucopy.frechet_distance(generated.double(), real=real.double(), device=device)
+    assert gpucopy.frechet_distance(generated, real=real, device=device) == pytest.approx(expected, rel=1e-6)
+
+
 @pytest.mark.parametrize("counts", [(20, 30), (20, 500), (500, 20)])
 def test_frechet_distance_with_fewer_samples_than_dimensions(counts, device):
     generated, real = (each.double() for each in sets(*counts, dimensions=100))

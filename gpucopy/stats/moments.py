@@ -18,17 +18,20 @@ def chunks(points: Tensor, device: torch.device, values: int | None = None) -> I
         yield part.to(device)
 
 
-def mean_and_covariance(points: Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Both in float64. Products of centred chunks are taken in `dtype`, and only on and above the diagonal."""
+def mean_and_covariance(points: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Both in float64. Only the upper half is multiplied out."""
     count, dimensions = points.shape
     if dimensions > MAX_DIMENSIONS:
         raise InputError(f"features may have up to {MAX_DIMENSIONS:,} dimensions here, not {dimensions:,}")
     mean = torch.stack([part.sum(0, dtype=torch.float64) for part in chunks(points, device)]).sum(0) / count
     centre = mean.to(points.dtype)
+    # With many points, float32 products of centred chunks, summed in float64, move a Fréchet distance by about 1e-7.
+    is_tame = count >= 8 * dimensions and 1e-12 < magnitude(points) < 1e12
+    dtype = points.dtype if is_tame else torch.float64
     upper = mean.new_zeros((dimensions, dimensions))
     band = dimensions if device.type == "cuda" else 128
     for part in chunks(points, device, max(tiling(device).values, 2048 * dimensions)):
-        centred = (part.to(torch.promote_types(part.dtype, dtype)) - centre).to(dtype)
+        centred = part.to(dtype) - centre
         for start in range(0, dimensions, band):
             upper[start : start + band, start:] += centred[:, start : start + band].T @ centred[:, start:]
     scatter = upper.triu() + upper.triu(1).T - count * torch.outer(mean - centre, mean - centre)
@@ -46,8 +49,7 @@ class Projection:
     def fit(cls, points: Tensor, dimensions: int | None, device: torch.device) -> "Projection":
         if dimensions is None or dimensions >= points.shape[1]:
             return cls(points.new_zeros(0, device=device), None)
-        dtype = points.dtype if 1e-12 < magnitude(points[:: -(-len(points) // 1024)]) < 1e12 else torch.float64
-        mean, covariance = mean_and_covariance(points, device, dtype)
+        mean, covariance = mean_and_covariance(points, device)
         return cls(mean.to(points.dtype), _leading_eigenvectors(covariance, dimensions).to(points.dtype))
 
     def __call__(self, points: Tensor) -> Tensor:

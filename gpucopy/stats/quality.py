@@ -84,7 +84,7 @@ def _mean_and_root(points: Tensor, device: torch.device) -> tuple[Tensor, Tensor
     if len(points) <= points.shape[1]:
         points = points.to(device, torch.float64)
         return points.mean(0), (points - points.mean(0)).T / (len(points) - 1) ** 0.5
-    mean, covariance = mean_and_covariance(points, device, torch.float64)
+    mean, covariance = mean_and_covariance(points, device)
     root, singular = torch.linalg.cholesky_ex(covariance)
     if singular:
         values, vectors = torch.linalg.eigh(covariance)
