@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import gpucopy
 from gpucopy.bench.planting import blend_toward_class_mean, distort, plant
 from gpucopy.bench.tiles import photo_tiles
+from gpucopy.stats.matching import Matches
+from gpucopy.stats.threshold import decide
 from tests.images import scenes
 
 TRAIN, HELDOUT, FRESH = np.split(scenes(3200), [2000, 2600])
@@ -103,6 +106,16 @@ def test_features_find_what_pixels_cannot(device):
     turned = np.concatenate([np.rot90(TRAIN[:60], axes=(1, 2)), FRESH[60:300]])
     report = gpucopy.evaluate(turned, train=TRAIN[:500], heldout=HELDOUT[:300], backbone=Moments(), device=device)
     assert {(copy.index, copy.source, copy.by) for copy in report.copies} == {(i, i, "features") for i in range(60)}
+
+
+def test_a_second_view_adds_no_lucky_matches():
+    """Sixty known copies pass the test again here; the four matches behind them would not pass alone."""
+    real = Matches(torch.linspace(0.62, 1, 500).double(), torch.arange(500))
+    scores = torch.cat([torch.linspace(0.5, 0.59, 60), torch.full((4,), 0.6), torch.full((436,), 0.95)]).double()
+    samples, known = Matches(scores, torch.arange(500)), torch.arange(500) < 60
+    assert decide(samples, real, None, known).threshold == -np.inf
+    scores[64:80] = 0.6
+    assert decide(samples, real, None, known).threshold == pytest.approx(0.6)
 
 
 def test_photographs_of_mixed_sizes(device):

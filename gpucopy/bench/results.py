@@ -115,6 +115,7 @@ def _draw_sweep(axes: Any, means: list[Mean]) -> None:
     if sizes[-1] > 300 * sizes[len(sizes) // 2] > 0:  # one end would flatten the rest
         axes.set_yscale("symlog", linthresh=10 ** math.ceil(math.log10(sizes[len(sizes) // 2])))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_ylim(bottom=0 if min(mean.mean for mean in means) >= 0 else None)
 
 
 def _draw_list(axes: Any, means: list[Mean]) -> None:

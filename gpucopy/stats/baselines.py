@@ -59,7 +59,7 @@ def relative_mmd_z(generated: Tensor, train: Tensor, heldout: Tensor, seed: int)
     The Gaussian kernel's width is the median distance, and the variance is the U-statistic's leading term.
     """
     q, t, p = (_sample(points, MMD_POINTS, seed).double() for points in (generated, train, heldout))
-    width = torch.cdist(t, p).flatten().sort().values[len(t) * len(p) // 2].clamp(min=1e-150)
+    width = torch.cdist(_sample(t, 300, seed), _sample(p, 300, seed)).quantile(0.5).clamp(min=1e-150)
 
     def mean_kernel(x: Tensor, y: Tensor) -> Tensor:
         sums = torch.exp(-(torch.cdist(x, y) / width).square() / 2).sum(1)

@@ -10,6 +10,7 @@ from gpucopy.stats.matching import Matches
 
 EXCESS = 10  # how many times chance the matches must be, to show copying
 SURPRISE = -math.log(1e-4)  # and how unlikely
+LENIENT = 3, -math.log(0.01)  # the same two, for what a second view adds once copying is shown
 PURITY = 5  # the threshold never widens until more than a fifth of the matches are chance
 WIDENING = 20  # the cost, in matches, of a unit of threshold: a few lucky ones do not carry it across a gap
 FARTHEST = 0.85  # above this score, the nearest training image hardly stands out from the next
@@ -32,11 +33,13 @@ def _count_distinct(scores: Tensor, targets: Tensor, thresholds: Tensor) -> Tens
     return _count(scores.new_full(kinds.shape, torch.inf).scatter_reduce_(0, groups, scores, "amin"), thresholds)
 
 
-def _beats_chance(hits: Tensor, controls: Tensor, odds: float) -> Tensor:
+def _beats_chance(
+    hits: Tensor, controls: Tensor, odds: float, excess: float = EXCESS, surprise: float = SURPRISE
+) -> Tensor:
     """By chance there are `odds` hits for each control. The second test is Chernoff's bound on the binomial."""
     total, share = hits + controls, odds / (1 + odds)
-    surprise = torch.xlogy(hits, hits / (total * share)) + torch.xlogy(controls, controls / (total * (1 - share)))
-    return (hits >= EXCESS * odds * (1 + controls)) & (surprise >= SURPRISE)
+    found = torch.xlogy(hits, hits / (total * share)) + torch.xlogy(controls, controls / (total * (1 - share)))
+    return (hits >= excess * odds * (1 + controls)) & (found >= surprise)
 
 
 def fewest_detectable(samples: int, controls: int, train_per_decoy: float | None) -> int:
@@ -55,31 +58,34 @@ def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagg
     """`real` holds the scores of unseen real images. Samples in `flagged` are known copies already."""
     thresholds, odds = samples.scores.sort().values, len(samples.scores) / len(real.scores)
     hits, controls = _count(samples.scores, thresholds), _count(real.scores, thresholds)
+    new_hits = _count(samples.scores[~flagged], thresholds)
 
     # First control: real images as queries.
     shown = _beats_chance(_count_distinct(samples.scores, samples.sources, thresholds), controls, odds)
     shown |= _beats_chance(hits, controls, odds) & (thresholds <= PLAIN)
+    adds = _beats_chance(new_hits, controls, odds, *LENIENT)
     chance = odds * controls
     cost = 1.5 * chance
 
     # Second control: real images as decoys, which the generator can only have matched by chance.
     if train_per_decoy and samples.decoy_scores is not None and samples.decoys is not None:
         decoyed = samples.decoy_scores < samples.scores * 0.999 - 1e-3  # an image in both sets counts as training
-        on_train = samples.scores.masked_fill(decoyed, torch.inf)
-        on_decoy = samples.decoy_scores.masked_fill(~decoyed, torch.inf)
-        distinct = _count_distinct(on_train, samples.sources, thresholds)
-        shown |= _beats_chance(distinct, _count_distinct(on_decoy, samples.decoys, thresholds), train_per_decoy)
-        by_decoys = train_per_decoy * _count(on_decoy.masked_fill(flagged, torch.inf), thresholds)
+        on_train = _count_distinct(samples.scores[~decoyed], samples.sources[~decoyed], thresholds)
+        on_decoys = _count_distinct(samples.decoy_scores[decoyed], samples.decoys[decoyed], thresholds)
+        shown |= _beats_chance(on_train, on_decoys, train_per_decoy)
+        new_decoys = _count(samples.decoy_scores[decoyed & ~flagged], thresholds)
+        adds |= _beats_chance(new_hits, new_decoys, train_per_decoy, *LENIENT)
+        by_decoys = train_per_decoy * new_decoys
         chance, cost = torch.minimum(chance, by_decoys), chance / 2 + 2 * by_decoys
 
     # A model can lean toward its training set without copying it: a copy must also be closer than real images get.
     close = (thresholds <= NEAR_DUPLICATE) | ((controls <= len(real.scores) / EXCESS) & (thresholds <= FARTHEST))
     shown &= close
-    if not shown.any():
+    # Known copies pass any test again, so a second view must also bring evidence of its own.
+    if not shown.any() or (flagged.any() and not (adds & close).any()):
         return Decision(-math.inf, 0.0)
     # Copying is shown. Widen the threshold for as long as that takes in more copies than chance matches.
     allowed = shown | (close & (hits >= hits[shown][0] / 3) & (hits >= PURITY * chance))
     cost += WIDENING * max(1, min(odds, train_per_decoy or odds)) * thresholds
-    new_hits = _count(samples.scores.masked_fill(flagged, torch.inf), thresholds)
     best = (new_hits - cost).masked_fill(~allowed, -torch.inf).argmax()
     return Decision(float(thresholds[best]), float(torch.minimum(chance, new_hits)[best]))
