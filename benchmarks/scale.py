@@ -23,6 +23,7 @@ from PIL import Image
 from timing import Results, machine, synthetic_features, timed
 
 import gpucopy
+from gpucopy.images.resize import thumbnails
 
 
 def alone(function, *arguments):
@@ -81,13 +82,14 @@ def write_images(folder, count, seed=0):
 
 
 def embed_folder(folder, weights):
-    embedder = gpucopy.Embedder("test_resnet", weights=weights, device="cpu", batch_size=32)
+    embedder = gpucopy.Embedder("test_resnet", weights=weights, device="cpu", batch_size=256)
+    embedder.prepare = thumbnails
     before = peak_gigabytes()
     return {"seconds": timed(lambda: gpucopy.embed(folder, embedder), 0)[0], "extra GB": peak_gigabytes() - before}
 
 
 def folder(results, scratch):
-    """With timm's smallest network, which makes the first run as short, and the cache's gain as small, as can be."""
+    """With timm's smallest network at 32 × 32. A real backbone makes the cache's gain far larger."""
     torch.save(timm.create_model("test_resnet").state_dict(), weights := scratch / "tiny.pt")
     for count in 10_000, 100_000:
         write_images(scratch / str(count), count)

@@ -20,7 +20,8 @@ from gpucopy.images.decode import Reading
 from gpucopy.storage import to_csv, to_json, write_files
 
 FORMAT, VERSION = "gpucopy-checkpoints", 1
-COLUMNS = ["checkpoint", "step", "verdict", "copy_rate", "ct", "modified_ct", "frechet_distance", "report", "error"]
+FIGURES = ["verdict", "copy_rate", "detection_limit", "ct", "modified_ct"]
+COLUMNS = ["checkpoint", "step", *FIGURES, "frechet_distance", "report", "error"]
 PIPELINE_BATCH = 64
 
 Row = dict[str, Any]
@@ -41,7 +42,7 @@ def run_sweep(
             row["error"] = brief(error)
             tell(f"{checkpoint.name}: failed: {row['error']}")
         else:
-            row |= {name: getattr(report, name) for name in ("verdict", "copy_rate", "ct", "modified_ct")}
+            row |= {name: getattr(report, name) for name in FIGURES}
             row |= {**(report.quality or {}), "report": f"{folder}/report.html"}
             tell(f"{checkpoint.name}: {report.verdict}, copy rate {summary.figures(report)[0][1]}")
         rows.append(row)
