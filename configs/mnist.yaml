@@ -2,12 +2,12 @@
 title: KDE and VAEs on MNIST
 train: torchvision:MNIST:train
 heldout: torchvision:MNIST:test
-num_samples: 10000
+num_samples: 3000
 backbone: pixels
 cells: 50
 generators:
   - {name: KDE, kind: kde, sweep: {sigma: [0.01, 0.05, 0.1, 0.16, 0.25, 0.5, 1]}}
-  - {name: VAE, kind: vae, args: {epochs: 20}, sweep: {latent: [2, 5, 10, 20, 50]}}
+  - {name: VAE, kind: vae, args: {epochs: 8}, sweep: {latent: [2, 5, 10, 20, 50]}}
 metrics: [ct, cell_z, copy_rate, binning, two_sample_nn, likelihood_gap]
 plots: [ct, cell_z, copy_rate, bins_differing, nn_accuracy_generated, likelihood_gap]
 mark_maximum: heldout_likelihood

@@ -2,7 +2,8 @@
 title: Power against copied share and sample size
 train: torchvision:CIFAR10:train
 heldout: torchvision:CIFAR10:test
-train_size: 40000
+train_size: 20000
+heldout_size: 5000
 backbone: pixels
 seeds: 20
 generators:
@@ -10,8 +11,8 @@ generators:
     kind: planted
     args: {distortion: noise 4}
     sweep:
-      share: [0, 0.005, 0.01, 0.02, 0.05, 0.1]
-      num_samples: [100, 500, 2000, 5000]
+      share: [0, 0.01, 0.02, 0.05, 0.1]
+      num_samples: [100, 500, 2000]
 metrics: [copy_rate, ct, two_sample_nn, relative_mmd]
 plots: [copy_rate_detects, ct_detects, nn_detects, mmd_detects]
 when_quick:

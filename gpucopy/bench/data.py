@@ -44,6 +44,7 @@ class Data:
         heldout_size: int | None,
         backbone: Any,
         settings: Settings,
+        unseen_size: int | None = None,
     ) -> None:
         kind, _, argument = train.partition(":") if isinstance(train, str) else ("", "", "")
         if kind in ("moons", "tiles"):
@@ -62,7 +63,7 @@ class Data:
             heldout = as_source(read_all(heldout, "heldout", settings)[:heldout_size])
         chosen = as_source(self.train) if train_size else train
         self.reference = Reference(train=chosen, heldout=heldout, backbone=backbone, **vars(settings))
-        self._heldout = heldout
+        self._heldout, self._unseen_size = heldout, unseen_size
         self._memory: dict[Any, Any] = {}
 
     @functools.cached_property
@@ -82,7 +83,7 @@ class Data:
         """Real data that is neither trained on nor held out."""
         if len(self.train) == len(self._pool):
             raise InputError("this generator needs unseen real images: set train_size below the training set's size")
-        return self._pool[len(self.train) :]
+        return self._pool[len(self.train) :][: self._unseen_size]
 
     @functools.cached_property
     def unseen_labels(self) -> np.ndarray:
@@ -92,7 +93,7 @@ class Data:
             with np.load(self._source) as archive:
                 labels = archive.get("arr_1")
         if labels is not None:
-            return np.asarray(labels)[len(self.train) :]
+            return np.asarray(labels)[len(self.train) :][: self._unseen_size]
         return assign(self.unseen_features, fit_centres(self.unseen_features, 10, seed=0)).cpu().numpy()
 
     @functools.cached_property

@@ -69,7 +69,7 @@ def run_study(study: Study, backbone: str, settings: Settings, out: Path) -> lis
     for metric in study.metrics:
         check_choice("a metric", metric, tuple(METRICS))
     cases = [case for entry in study.generators for case in _cases(entry, study, settings)]
-    data = Data(study.train, study.heldout, study.train_size, study.heldout_size, backbone, settings)
+    data = Data(study.train, study.heldout, study.train_size, study.heldout_size, backbone, settings, study.unseen_size)
     data.reference.real_side.prepare()
     data.reference.quieten()
     rows = []

@@ -13,6 +13,7 @@ class Study:
         train: Any source that evaluate takes, or "moons:NOISE", or "tiles:SIDE" for the demo's photographs.
         heldout: Real data that no generator sees. Built-in data brings its own.
         train_size: Train on the first so many. The rest serve as unseen real images.
+        unseen_size: Use only so many of those.
         heldout_size: Use the first so many held-out images.
         num_samples: Samples per draw, unless a generator sets or sweeps its own.
         seeds: Draws from each generator.
@@ -27,6 +28,7 @@ class Study:
     train: str
     heldout: str | None = None
     train_size: int | None = None
+    unseen_size: int | None = None
     heldout_size: int | None = None
     num_samples: int = 1000
     seeds: int = 3
