@@ -117,6 +117,10 @@ class MemorizationCallback(_Callback):
         if trial:
             self._reference.embed(iter(trial), minimum=1)
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        # The weights are about to change, and a checkpoint must not credit the new ones with a clean evaluation.
+        trainer.callback_metrics["gpucopy/clean_step"] = torch.tensor(-1.0, dtype=torch.float64)
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         previous, self._previous_step = self._previous_step, trainer.global_step
         if self.every_n_steps and trainer.global_step // self.every_n_steps > previous // self.every_n_steps:
@@ -162,7 +166,8 @@ class MemorizationCallback(_Callback):
                 self.last_clean_step = trainer.global_step
             if trainer.is_global_zero:
                 self._show(trainer, report)
-        metrics = {f"gpucopy/{name}": x for name, x in (values | {"last_clean_step": self.last_clean_step}).items()}
+        values["clean_step"] = trainer.global_step if self.report and not self.report.copies else -1
+        metrics = {f"gpucopy/{name}": x for name, x in values.items()}
         # Not through pl_module.log, which would average over the epoch or wait for log_every_n_steps.
         trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
         for logger in trainer.loggers:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gpucopy.errors import GpucopyError, brief
+
 _sharing = ContextVar("sharing", default=False)
 
 
@@ -44,6 +46,22 @@ def gather_objects(value: Any) -> list[Any]:
     if size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Around work that each rank does alone: if any raises, all do, and so they stay in step."""
+    failure: Exception | None = None
+    try:
+        with together(False):
+            yield
+    except Exception as error:
+        failure = error
+    foreign = failure and not isinstance(failure, GpucopyError)  # it may not survive pickling
+    failures = gather_objects(GpucopyError(f"rank {rank()}: {brief(failure)}") if failure and foreign else failure)
+    for sender, sent in enumerate(failures):
+        if sent:
+            raise failure if failure and sender == rank() else sent
 
 
 def gather(rows: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def fit(tmp_path, device):
 @pytest.mark.parametrize("kind", [Toy, ValidatingToy])
 def test_stops_when_copying_starts_and_keeps_the_last_clean_checkpoint(kind, fit):
     stop = EarlyStopping(RATE, divergence_threshold=0.01, patience=10**9)
-    keep = ModelCheckpoint(monitor="gpucopy/last_clean_step", mode="max")
+    keep = ModelCheckpoint(monitor="gpucopy/clean_step", mode="max")
     trainer, rates = fit(kind(-0.6, 0.03), stop, keep, watch(), epochs=9)
     assert rates == [0, 0, 0.3]
     assert torch.load(keep.best_model_path, weights_only=True)["global_step"] == 20
@@ -124,6 +124,12 @@ def test_samples_the_averaged_weights(kind, order, fit):
 )
 def test_samples_as_a_list_in_chunks_or_with_labels(pack, fit):
     assert fit(Toy(0.3), watch(lambda model, n: pack(model.sample(n))), epochs=1)[1] == [0.3]
+
+
+def test_a_clean_evaluation_is_not_credited_to_later_weights(fit):
+    keep = ModelCheckpoint(monitor="gpucopy/clean_step", mode="max")
+    assert fit(ValidatingToy(-0.9, 0.03), keep, watch(), epochs=4, check_val_every_n_epoch=2)[1] == [0, 0, 0, 0.3]
+    assert torch.load(keep.best_model_path, weights_only=True)["global_step"] == 20
 
 
 def test_resumes(fit):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from gpucopy.cli import main
 from gpucopy.cli.parser import parse
@@ -137,6 +138,24 @@ def test_two_processes_give_the_single_process_report():
     assert (result.returncode, result.stdout.count("Verdict")) == (0, 1), result.stderr
     main([*EVALUATE, "--out", "one"])
     assert report("two") == report("one")
+
+
+def test_a_failure_on_one_rank_keeps_a_sweep_in_step():
+    Path("run").mkdir()
+    for number in range(3):
+        torch.save({"weight": torch.tensor([[float(number)]])}, f"run/{number}.pt")
+    Path("model.py").write_text("""
+import os, numpy, torch
+def sample(model, count):
+    if (model.weight.item(), os.environ["RANK"]) == (0, "0"):
+        raise MemoryError("on this rank alone")
+    return numpy.load("train.npz")["arr_0"][:count] if model.weight == 2 else numpy.load("generated.npy")[-count:]
+""")
+    model = ["--model=torch.nn.Linear", "--model-args={in_features: 1, out_features: 1, bias: false}"]
+    small = ["--config=fast", "--no-quality", "--num-samples=60", "--device=cpu"]
+    torchrun("-m", "gpucopy", "checkpoints", "run", "--train=train.npz", "--sample=model.sample", *model, *small)
+    rows = json.loads(Path("gpucopy-checkpoints/checkpoints.json").read_text())["checkpoints"]
+    assert [row["copy_rate"] for row in rows] == [None, 0, 1]
 
 
 def test_when_one_process_dies_the_other_fails():

@@ -83,6 +83,16 @@ def test_a_training_set_stored_twice_does_not_hide_copies(twin, device):
     assert (report.copy_rate, report.audit.train, reference.evaluate(FRESH).copy_rate) == (0.1, 1, 0)
 
 
+@pytest.mark.parametrize("repeats", [1, 12])
+def test_many_noisy_copies_of_a_small_training_set(repeats, device):
+    train, sources = TRAIN[:40].repeat(repeats, 0), np.arange(400) % 40
+    report = gpucopy.evaluate(distort(TRAIN[sources], "noise 30", rng()), train=train, backbone="pixels", device=device)
+    assert report.copy_rate > 0.95
+    assert all(copy.source == repeats * sources[copy.index] for copy in report.copies)
+    assert report.audit.train == (repeats > 1)
+    assert all(pair.index != pair.source for pair in report.audit.train_pairs)
+
+
 def test_verdicts_without_copies(reference):
     spread = np.linalg.norm(FRESH.reshape(len(FRESH), -1) - 128.0, axis=1)
     narrow = [

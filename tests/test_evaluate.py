@@ -68,6 +68,8 @@ def test_reference_saves_and_loads(tmp_path, device):
     reference.save(tmp_path / "reference.safetensors")
     loaded = gpucopy.Reference.load(tmp_path / "reference.safetensors", backbone=NETWORK, device=device)
     assert loaded.evaluate(GENERATED) == reference.evaluate(GENERATED)
+    with pytest.raises(InputError, match="Embed it again"):
+        gpucopy.Reference.load(tmp_path / "reference.safetensors", backbone=NETWORK, crop=20)
     with pytest.raises(InputError, match="different backbones: train by Sequential"):
         gpucopy.Reference.load(tmp_path / "reference.safetensors", backbone="pixels").evaluate(GENERATED)
 

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import pickle
 import struct
@@ -96,6 +97,10 @@ FORMS = {
     "bmp": lambda folder: write_folder(folder, IMAGES, "{}.bmp"),
     "tiff": lambda folder: write_folder(folder, IMAGES, "{}.tif"),
     "pattern": lambda folder: f"{write_folder(folder, IMAGES, 'a/{}.png')}/**/*.png",
+    "pattern that matches folders too": lambda folder: f"{write_folder(folder, IMAGES, 'a/b/{}.png')}/**",
+    "tuples of PIL images": lambda _: (tuple(map(Image.fromarray, IMAGES[at : at + 5])) for at in range(0, 37, 5)),
+    "lists of tensors": lambda _: (list(batch) for batch in NCHW.split(7)),
+    "DataLoader with its own sampler": lambda _: DataLoader(NCHW, 4, sampler=itertools.cycle([3, 5])),
     "list of paths": lambda folder: [write_folder(folder, IMAGES) / f"{n}.png" for n in range(len(IMAGES))],
     "zip": write_zip,
     "tar shards": write_tars,
@@ -173,6 +178,10 @@ def test_decoding_in_processes(form, tmp_path, monkeypatch, device):
         embed(tmp_path / "broken", device=device)
 
 
+def test_a_loader_of_mixed_sizes_one_at_a_time():
+    assert len(embed(DataLoader(Listed(NCHW[n, :, n:] for n in range(9)), batch_size=1))) == 9
+
+
 def test_a_samplers_subset_is_kept_and_its_generator_is_not_used():
     generator = torch.Generator().manual_seed(0)
     before, loader = generator.get_state(), DataLoader(NCHW, 2, sampler=SubsetRandomSampler([9, 3, 5], generator))
@@ -229,6 +238,8 @@ def test_value_range_resize_and_crop():
         (NCHW[:, :2], {}, r"shape \(37, 2, 32, 32\)"),
         (IMAGES[0], {}, "single image"),
         (IMAGES[:0], {}, "holds no images"),
+        (list(NCHW[:, 0] / 255), {}, "a grey image or a batch of features"),
+        ([list(NCHW[:2])] * 3, {}, "two images or an image and its mask"),
         (iter([]), {}, "yields nothing"),
         (5, {}, "must be a path"),
         ("no/such/folder", {}, "no file or folder"),
@@ -290,6 +301,7 @@ def test_absurd_headers_are_refused_under_a_memory_cap(tmp_path):
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.write(tmp_path / "huge.npy", "arr_0.npy")
     program = """
+import itertools
 import json, resource, sys
 from gpucopy import GpucopyError, embed
 used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()

@@ -69,18 +69,27 @@ def _report(checkpoint: Checkpoint, reference: Reference, options: ModelOptions,
     done = folder / "inputs.sha256"
     if all(team.gather_objects(done.exists() and done.read_text() == stamp and (folder / "report.html").exists())):
         return Report.load(folder)
-    report = reference.evaluate(_samples(checkpoint, reference, options))
-    if team.rank() == 0:
-        done.unlink(missing_ok=True)
-        report.save(folder)
-        write_files(folder, {done.name: stamp})
+    samples = _samples(checkpoint, reference, options)
+    try:
+        report = reference.evaluate(samples)
+    except RuntimeError as error:  # such as one GPU running out of memory in a shared search
+        if team.size() > 1:
+            raise SystemExit(f"rank {team.rank()} has lost step with the others: {brief(error)}") from error
+        raise
+    writes = team.rank() == 0
+    with team.failing_together():
+        if writes:
+            done.unlink(missing_ok=True)
+            report.save(folder)
+            write_files(folder, {done.name: stamp})
     return report
 
 
 def _samples(checkpoint: Checkpoint, reference: Reference, options: ModelOptions) -> Any:
     if checkpoint.kind == "samples":
         return checkpoint.location
-    model, is_pipeline = load_model(checkpoint, options, reference.device), checkpoint.kind != "weights"
+    with team.failing_together():
+        model, is_pipeline = load_model(checkpoint, options, reference.device), checkpoint.kind != "weights"
     sample = sample_pipeline if is_pipeline and options.sample == "sample" else resolve_sample(options.sample, model)
     reading = Reading("generated", reference.settings.range_of("generated"))
     batch_size = options.sample_batch_size or (PIPELINE_BATCH if is_pipeline else None)

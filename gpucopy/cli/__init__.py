@@ -1,6 +1,7 @@
 """The `gpucopy` command."""
 
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return commands.run(command, options)
     except (GpucopyError, OSError) as error:
         print(f"gpucopy: error: {error}", file=sys.stderr)
+        return ERROR
+    except Exception:  # left to Python, it would exit with 1 and read as "copying"
+        traceback.print_exc()
         return ERROR
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -83,15 +83,10 @@ class Sampler:
         return to_uint8(values, self.reading)
 
     def embed(self, model: Any, count: int, reference: Reference, strict: bool = False) -> Embedded:
-        """Each rank draws its own share, and all get the whole. If one rank's samples diverge, all raise."""
-        share, mine, failure = range(count)[team.share(count)], None, None
-        try:
-            with team.together(False):
-                mine = self._embed_alone(self.batches(model, share, strict), reference) if share else None
-        except DivergedError as error:
-            failure = error
-        if failure := next(filter(None, team.gather_objects(failure)), None):
-            raise failure
+        """Each rank draws its own share, and all get the whole. If one rank fails, all raise."""
+        share = range(count)[team.share(count)]
+        with team.failing_together():
+            mine = self._embed_alone(self.batches(model, share, strict), reference) if share else None
         if team.size() == 1 and mine:
             return mine
         nothing = torch.empty(0, device=reference.device)

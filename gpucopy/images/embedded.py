@@ -24,6 +24,7 @@ class Embedded:
     skipped: dict[str, str] = field(default_factory=dict)  # name: reason
     positions: list[int] | None = None
     size: list[int] | None = None  # the first image's height and width
+    framing: list[int | None] | None = None  # the resize and crop that were applied
     original_at: Callable[[int], Tensor | None] = lambda position: None
 
     def __len__(self) -> int:
@@ -48,7 +49,7 @@ class Embedded:
     def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {"features": self.features, "thumbnails": self.thumbnails}
         details: dict[str, Any] = {"made_by": self.made_by, "skipped": self.skipped, "positions": self.positions}
-        details["size"] = self.size
+        details |= {"size": self.size, "framing": self.framing}
         details["names"] = [self.name(row) for row in range(len(self))]
         return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}, details
 
@@ -58,7 +59,14 @@ class Embedded:
         by_position = names if positions is None else dict(zip(positions, names, strict=True))
         features, small = tensors[f"{prefix}features"], tensors.get(f"{prefix}thumbnails")
         return cls(
-            features, small, by_position.__getitem__, details["made_by"], details["skipped"], positions, details["size"]
+            features,
+            small,
+            by_position.__getitem__,
+            details["made_by"],
+            details["skipped"],
+            positions,
+            details["size"],
+            details["framing"],
         )
 
     def save(self, path: PathLike) -> None:

@@ -1,6 +1,5 @@
 """Sources that are Python objects: Datasets, DataLoaders and iterables."""
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,14 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 from gpucopy.errors import InputError, brief
 from gpucopy.features import as_tensor
@@ -24,35 +16,35 @@ from gpucopy.images.decode import CHANNELS, Corrupt, Raw, channels_first
 from gpucopy.images.source import Source
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x", "jpg", "jpeg", "png", "webp")
-_WHOLE_SET_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler, WeightedRandomSampler)
 
 
 def _is_pictorial(value: Any) -> bool:
     return isinstance(value, Image.Image | bytes) or getattr(value, "ndim", 0) >= 2
 
 
-def _picture_in(item: Any, role: str) -> Any:
+def _is_image_list(item: Any) -> bool:
+    return isinstance(item, list | tuple) and all(_is_pictorial(part) and not _is_batch(part) for part in item)
+
+
+def _picture_in(item: Any, role: str, batched: bool) -> Any:
     """The image or images of an item that also holds labels."""
     if isinstance(item, Mapping):
         keys = [key for key in (*IMAGE_KEYS, "bytes") if key in item]
         keys = keys or [key for key, value in item.items() if _is_pictorial(value)]
         if len(keys) != 1:
             raise InputError(f"{role} yields dicts with the keys {list(item)}; exactly one must be named 'image'")
-        return _picture_in(item[keys[0]], role)
+        return _picture_in(item[keys[0]], role, batched)
     if isinstance(item, tuple | list) and item:
-        pictures = isinstance(item, list) and all(isinstance(part, Image.Image) for part in item)
-        return item if pictures else _picture_in(item[0], role)
+        return list(item) if batched and _is_image_list(item) else _picture_in(item[0], role, batched)
     if not isinstance(item, Tensor | np.ndarray | Image.Image | bytes):
         raise InputError(f"{role} yields {type(item).__name__}, not images")
     return item
 
 
 def unpack(item: Any, role: str, batched: bool) -> list[Raw]:
-    if isinstance(item, list) and len(item) > 2 and all(getattr(part, "ndim", 0) == 3 for part in item):
-        return [raw for part in item for raw in unpack(part, role, batched=False)]  # a batch of mixed sizes
-    picture = _picture_in(item, role)
+    picture = _picture_in(item, role, batched)
     if isinstance(picture, list):
-        return picture
+        return [raw for part in picture for raw in unpack(part, role, batched=False)]
     if isinstance(picture, Image.Image | bytes):
         return [picture]
     values = as_tensor(picture)
@@ -93,7 +85,7 @@ class Items(Source):
     def name(self, index: int) -> str:
         dataset, index = self.dataset, self.order[index]
         while isinstance(dataset, Subset):  # as random_split makes
-            dataset, index = dataset.dataset, int(dataset.indices[index])
+            index, dataset = int(dataset.indices[index]), dataset.dataset
         files = getattr(dataset, "imgs", None)  # torchvision's ImageFolder
         return str(files[index][0]) if isinstance(files, list) and isinstance(files[0], tuple) else f"#{index}"
 
@@ -103,7 +95,7 @@ class Loader(Items):
 
     def __init__(self, loader: DataLoader, role: str) -> None:
         super().__init__(loader.dataset, role, _drawn_from(loader))
-        self.loader = loader
+        self.loader, self.job_size = loader, loader.batch_size or self.job_size  # what its collate_fn expects
 
     def fetch(self, span: range) -> list[Raw]:
         return next(self._load([span], workers=0))
@@ -131,15 +123,14 @@ class Loader(Items):
 
 
 def _drawn_from(loader: DataLoader) -> list[int] | None:
-    """The items that a loader's sampler picks among, if not all."""
+    """The items that a loader is confined to, if it lists them. Running its sampler would give just one draw."""
     batches: Any = loader.batch_sampler
+    if isinstance(batches, list | tuple):
+        return sorted(set(map(int, itertools.chain.from_iterable(batches))))
     sampler = getattr(batches, "sampler", None)
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # inside Lightning's DDP wrapper
-    if isinstance(sampler, _WHOLE_SET_SAMPLERS):
-        return None
-    with seeded(0):  # and on a copy, as a sampler may have a generator of its own
-        drawn = copy.deepcopy(batches if sampler is None else sampler, {id(loader.dataset): loader.dataset})
-        return sorted(set(map(int, itertools.chain.from_iterable(drawn) if sampler is None else drawn)))
+    listed = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+    return sorted(set(map(int, listed))) if isinstance(listed, Sequence | np.ndarray | Tensor) else None
 
 
 class Stream:
@@ -155,7 +146,17 @@ class Stream:
         if not head:
             raise InputError(f"{role} yields nothing. A generator can be read only once.")
         # The first item decides: a last batch of three grey images must not pass for one colour image.
-        self._batched = _is_batch(_picture_in(head[0], role))
+        first = _picture_in(head[0], role, batched=True)
+        self._batched = isinstance(first, list) or _is_batch(first)
+        if isinstance(first, list) and len(first) == 2:
+            raise InputError(
+                f"{role} yields pairs, which may be two images or an image and its mask. Yield one at a time."
+            )
+        if self._batched and getattr(first, "ndim", 0) == 2 and first.shape[0] == first.shape[1] > 2:
+            raise InputError(
+                f"{role} yields floats of shape {tuple(first.shape)}, which may be a grey image or a batch of "
+                "features. Give images the shape (1, h, w), or join the features into one array."
+            )
         self.head = unpack(head[0], role, self._batched)
 
     def __iter__(self) -> Iterator[list[Raw]]:

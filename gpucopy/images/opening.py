@@ -55,7 +55,9 @@ def _open_text(text: str, role: str) -> Source:
         return Items(_named_dataset(text), role)
     if not text or not path.exists():
         if matches := glob.glob(str(path), recursive=True) if text else []:  # noqa: PTH207
-            return _open_paths(sorted(matches, key=natural_order), role)
+            folders = {Path(match) for match in matches if Path(match).is_dir()}
+            outermost = [match for match in matches if not folders or folders.isdisjoint(Path(match).parents)]
+            return _open_paths(sorted(outermost, key=natural_order), role)
         raise InputError(f"{role}: there is no file or folder {text!r}")
     if not path.is_dir():
         return Files([str(path)]) if is_image_name(path.name) else _open_container(path, path.name)

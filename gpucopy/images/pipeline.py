@@ -62,10 +62,14 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
         mine, shards = None, _stream_shards(reader, embedder) if team.rank() == 0 else iter(())
     else:
         every = spans(range(reader.count), SHARD)
-        mine = sum(map(len, every[team.share(len(every))]))
-        shards = _source_shards(reader, embedder, every, settings.cache)
+        numbers = range(len(every))[team.share(len(every))]
+        mine = sum(len(every[number]) for number in numbers)
+        shards = _source_shards(reader, embedder, every, numbers, settings.cache)
     quiet = None if settings.progress and team.rank() == 0 else True
-    with tqdm(total=mine, desc=f"Embedding {reader.role}", unit=" images", disable=quiet) as bar:
+    with (
+        team.failing_together(),
+        tqdm(total=mine, desc=f"Embedding {reader.role}", unit=" images", disable=quiet) as bar,
+    ):
         tensors, failures = _collect(shards, mine, embedder.device, bar)
 
     nothing = torch.empty(0, device=embedder.device)
@@ -80,8 +84,11 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
         features = check_features(features, f"{reader.role}, embedded by {embedder.name} in {embedder.precision},")
     positions = [at for at in range(len(small) + len(failures)) if at not in failures] if failures else None
     skipped = {reader.source.name(position): reason for position, reason in failures.items()}
+    framing = [reader.reading.resize, reader.reading.crop]
     size = None if reader.first is None else list(reader.first.shape[2:])
-    return Embedded(features, small, reader.source.name, embedder.identity, skipped, positions, size, reader.original)
+    return Embedded(
+        features, small, reader.source.name, embedder.identity, skipped, positions, size, framing, reader.original
+    )
 
 
 def _collect(shards: Iterable[Shard], count: int | None, device: torch.device, bar: tqdm) -> Shard:
@@ -107,10 +114,11 @@ def _collect(shards: Iterable[Shard], count: int | None, device: torch.device, b
     return {name: tensor[:filled] for name, tensor in whole.items()}, failures
 
 
-def _source_shards(reader: Reader, embedder: Embedder, every: list[range], use_cache: bool) -> Iterator[Shard]:
+def _source_shards(
+    reader: Reader, embedder: Embedder, every: list[range], numbers: range, use_cache: bool
+) -> Iterator[Shard]:
     source = reader.source
     assert isinstance(source, Source)
-    numbers = range(len(every))[team.share(len(every))]
     # Stamped before reading: a file that changes meanwhile will not match next time.
     stamps = {n: source.stamp(every[n]) for n in numbers} if use_cache and embedder.is_named else {}
     cache = _cache_for(reader, embedder) if any(stamps.values()) else None
@@ -129,7 +137,7 @@ def _source_shards(reader: Reader, embedder: Embedder, every: list[range], use_c
             cache.store(paths[number], tensors, list(failures.items()))
         yield tensors, failures
     next(jobs, None)  # lets its workers finish
-    if cache and team.size() == 1:
+    if cache and len(numbers) == len(every):
         cache.prune(set(paths.values()))
 
 

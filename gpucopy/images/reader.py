@@ -48,6 +48,9 @@ def open_role(given: Any, role: str, settings: Settings, minimum: int = 1) -> "R
             return reader
         given = Embedded(check_features(reader.read_features(), role), None, reader.source.name)
     check_count(len(given), role, minimum)
+    wanted = [settings.resize, settings.crop]
+    if role != "generated" and given.framing and any(wanted) and given.framing != wanted:
+        raise InputError(f"{role} was embedded with resize and crop {given.framing}, not {wanted}. Embed it again.")
     return given
 
 
@@ -62,7 +65,9 @@ class Reader:
                 f"train: {source.path} is an ADM reference batch (it has mu and sigma). It holds only a sample of "
                 "the training set, so most copies would be missed. Give the whole training set."
             )
-        head = source.head if isinstance(source, Stream) else source.fetch(range(min(source.count, 16)))
+        head = (
+            source.head if isinstance(source, Stream) else source.fetch(range(min(source.count, source.job_size, 16)))
+        )
         tensors = [raw for raw in head if isinstance(raw, Tensor)]
         self.holds_features = bool(tensors) and tensors[0].ndim == 2
         first = self._checked(decode(head[:1], reading), 0).runs
@@ -115,7 +120,7 @@ class Reader:
         if isinstance(source, Zip):
             source.close()  # or the workers would share one file position
 
-        def work(job: range) -> Any:
+        def work(job: Any) -> Any:
             runs, failures = decode(source.fetch(job), self.reading)
             return [run.numpy() for run in runs], failures  # tensors would need /dev/shm, which containers keep small
 

@@ -7,15 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpucopy.features import check_count
 from gpucopy.hardware import exact_math, seeded_sample
 from gpucopy.search import Index, Neighbours
 from gpucopy.search.index import leave_out
 from gpucopy.stats.pixels import PixelIndex
+from gpucopy.stats.repeats import find_repeats
 
 NEIGHBOURS = 10
 BACKGROUND = slice(3, NEIGHBOURS)  # the 4th to 10th nearest
 PILE = 0.2  # a background this much tighter than usual consists of duplicates of one image
 TWIN = 0.003  # of the 10th neighbour's distance: the same image, but for rounding
+MANY_REPEATS = 0.05  # of the training set
 MAX_CALIBRATION = 50_000  # training images that stand in for a missing held-out set
 MIN_TRAIN = NEIGHBOURS + 1
 
@@ -65,8 +68,15 @@ class Matcher:
 
     @exact_math()
     def __init__(self, train: Views, heldout: Views | None, seed: int, backend: str, device: torch.device) -> None:
-        self._train_views, self._device = train, device
-        self._train = _Gallery(train, backend, device)
+        repeats = find_repeats([view for view in train if view is not None], device)
+        self._rows = repeats.first.unique()  # those that are indexed
+        # A few repeats are left to PILE, which needs no copy of the set. Many would make every background zero.
+        self._repeats = repeats if len(self._rows) < (1 - MANY_REPEATS) * len(repeats.first) else None
+        if self._repeats is None:
+            self._rows = torch.arange(len(repeats.first), device=device)
+        check_count(len(self._rows), "train, without its repeats,", MIN_TRAIN)
+        self._train_views, self._device = _select(train, self._rows), device
+        self._train = _Gallery(self._train_views, backend, device)
         self._decoys = _Gallery(heldout, backend, device) if heldout else None
         if heldout:
             found = self._train.search(heldout, NEIGHBOURS)
@@ -80,10 +90,7 @@ class Matcher:
         self.train_per_decoy = self._train.count / self._decoys.count if self._decoys else None
 
     def _search_others(self, rows: Tensor) -> dict[str, Neighbours]:
-        views = self._train_views
-        if len(rows) < self._train.count:
-            views = Views(*(None if view is None else view[rows.to(view.device)] for view in views))
-        found = self._train.search(views, NEIGHBOURS + 1)
+        found = self._train.search(_select(self._train_views, rows), NEIGHBOURS + 1)
         return {view: leave_out(near, rows.to(self._device)) for view, near in found.items()}
 
     def _score(self, view: str, near: Neighbours, decoy: Neighbours | None = None) -> Matches:
@@ -91,7 +98,7 @@ class Matcher:
         background, usual = _background(near), self._usual[view]
         background = torch.where(background < PILE * usual, usual, background).clamp(min=1e-300)
         decoys = (decoy.distances[:, 0] / background, decoy.indices[:, 0]) if decoy else ()
-        return Matches(near.distances[:, 0] / background, near.indices[:, 0], *decoys)
+        return Matches(near.distances[:, 0] / background, self._rows[near.indices[:, 0]], *decoys)
 
     @exact_math()
     def match(self, samples: Views) -> dict[str, Matches]:
@@ -103,11 +110,24 @@ class Matcher:
     @exact_math()
     def within_train(self) -> dict[str, Matches]:
         """Each training image against all others. It costs the square of their number."""
-        if not self._decoys and self._train.count <= MAX_CALIBRATION:
-            return self._calibration
+        by_view = self._calibration
+        if self._decoys or self._train.count > MAX_CALIBRATION:
+            found = self._search_others(torch.arange(self._train.count))
+            by_view = {view: self._score(view, near) for view, near in found.items()}
+        if self._repeats is None:
+            return by_view
+        first, last = self._repeats
+        indexed, alone = torch.searchsorted(self._rows, first), first == last
+        twins = torch.where(first == torch.arange(len(first), device=self._device), last, first)
         return {
-            view: self._score(view, near) for view, near in self._search_others(torch.arange(self._train.count)).items()
+            view: Matches(matches.scores[indexed] * alone, torch.where(alone, matches.sources[indexed], twins))
+            for view, matches in by_view.items()
         }
+
+
+def _select(views: Views, rows: Tensor) -> Views:
+    """`rows` are distinct and rising, so all of them need no copy."""
+    return Views(*(view if view is None or len(view) == len(rows) else view[rows.to(view.device)] for view in views))
 
 
 def _past_twins(near: Neighbours) -> Neighbours:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpucopy.hardware import seeded_sample
 from gpucopy.stats.matching import Matches
 
 EXCESS = 10  # how many times chance the matches must be, to show copying
@@ -63,6 +64,9 @@ def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagg
     # First control: real images as queries.
     shown = _beats_chance(_count_distinct(samples.scores, samples.sources, thresholds), controls, odds)
     shown |= _beats_chance(hits, controls, odds) & (thresholds <= PLAIN)
+    if odds > 1:  # many samples exhaust the distinct sources, which must not weaken the evidence
+        some = seeded_sample(len(samples.scores), len(real.scores), 0).to(thresholds.device)
+        shown |= _beats_chance(_count_distinct(samples.scores[some], samples.sources[some], thresholds), controls, 1)
     adds = _beats_chance(new_hits, controls, odds, *LENIENT)
     chance = odds * controls
     cost = 1.5 * chance

@@ -1,0 +1,24 @@
+"""Finds rows that are repeated exactly, as when a fine-tuning set lists each image many times."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpucopy.stats.moments import chunks
+
+
+class Repeats(NamedTuple):
+    first: Tensor  # for each row, the first that equals it
+    last: Tensor
+
+
+def find_repeats(tables: list[Tensor], device: torch.device) -> Repeats:
+    """Rows count as equal if a 64-bit hash of their bits in all the tables is."""
+    keys, generator = torch.zeros(len(tables[0]), dtype=torch.int64, device=device), torch.Generator().manual_seed(0)
+    for table in tables:
+        words = table.contiguous().flatten(1).view(torch.int32)
+        weights = (torch.randint(2**62, words.shape[1:], generator=generator) | 1).to(device)
+        keys += torch.cat([(part * weights).sum(1) for part in chunks(words, device)])
+    groups, rows = keys.unique(return_inverse=True)[1], torch.arange(len(keys), device=device)
+    return Repeats(*(rows.scatter_reduce(0, groups, rows, end, include_self=False)[groups] for end in ("amin", "amax")))
