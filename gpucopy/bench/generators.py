@@ -41,8 +41,9 @@ def unseen(data: Data, count: int, rng: Rng, kind: str = "plain", distortion: st
     check_choice("an unseen generator's kind", kind, ("plain", "typical", "one class", "blended", "ten repeated"))
     pool = data.unseen
     if kind == "typical":
-        distances = (data.unseen_features - data.unseen_features.mean(0)).norm(dim=1)
-        pool = pool[distances.argsort()[: len(pool) // 5].cpu().numpy()]
+        features, labels = data.unseen_features.cpu().numpy(), data.unseen_labels
+        distances = np.linalg.norm(features - planting.class_means(features, labels), axis=1)
+        pool = pool[distances.argsort()[: len(pool) // 5]]
     elif kind == "one class":
         pool = pool[data.unseen_labels == rng.choice(data.unseen_labels)]
     elif kind == "blended":

@@ -82,6 +82,11 @@ def plant(
     return Planted(images, sources)
 
 
+def class_means(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each row, the mean of its class."""
+    classes, members = np.unique(labels, return_inverse=True)
+    return np.stack([values[labels == label].mean(0) for label in classes])[members]
+
+
 def blend_toward_class_mean(images: np.ndarray, labels: np.ndarray, weight: float) -> np.ndarray:
-    means = np.stack([images[labels == label].mean(0) for label in range(labels.max() + 1)])
-    return ((1 - weight) * images + weight * means[labels]).round().astype(np.uint8)
+    return ((1 - weight) * images + weight * class_means(images, labels)).round().astype(np.uint8)
