@@ -6,4 +6,4 @@ out=${1:-runs}
 python -c 'import torch; assert torch.cuda.is_available(), "there is no GPU"' || exit
 python -m pytest -q -k cuda tests
 tests=$?
-python benchmarks/speed.py audit knn dinov2 inception overhead --weights random --out "$out/gpu.json" && exit $tests
+python benchmarks/speed.py audit dinov2 inception knn overhead --weights random --out "$out/gpu.json" && exit $tests
