@@ -50,7 +50,7 @@ def evaluate_features(count, others):
     return {"seconds": seconds, "features GB": size, "peak GB": peak_gigabytes(), "copy rate": report.copy_rate}
 
 
-def features(results, _, sizes=((128_000, 5000),)):
+def features(results, _, sizes=((128_000, 5000), (1_280_000, 5000))):
     for count, others in sizes:
         results.add(f"evaluate {count} / {others} / {others}", alone(evaluate_features, count, others))
 

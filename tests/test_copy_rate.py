@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist
 
 import gpucopy
 from gpucopy.bench.moons import copying_mixture, two_moons
+from gpucopy.stats.matching import Matches
+from gpucopy.stats.threshold import decide
 
 
 @pytest.mark.parametrize("rho", [None, 0.1, 0.4])
@@ -85,6 +88,14 @@ def test_leaning_toward_the_training_set_is_not_copying():
     train, heldout = np.split(np.random.default_rng(0).standard_normal((2200, 512)), [200])
     blends = np.stack([np.roll(train, shift, 0) for shift in range(12)]).mean(0)
     assert gpucopy.copy_rate(blends, train=train, heldout=heldout).rate == 0
+
+
+def test_sparse_decoys_do_not_widen_the_threshold():
+    """With 256 training images to a decoy, 150 chance matches can come before the first decoy's."""
+    real = Matches(torch.linspace(0.6, 1, 5000).double(), torch.arange(5000))
+    scores = torch.cat([torch.zeros(250), real.scores[:4750]])
+    samples = Matches(scores, torch.arange(5000), torch.ones_like(scores), torch.arange(5000))
+    assert decide(samples, real, 256, torch.zeros(5000, dtype=torch.bool)).threshold == 0
 
 
 def test_false_alarms_are_rare():

@@ -18,7 +18,7 @@ def fit_centres(points: Tensor, cells: int, seed: int) -> Tensor:
     spread = float(
         torch.linalg.vector_norm(points[:: -(-len(points) // 4096)] - origin, dtype=torch.float64, dim=1).mean()
     )
-    scaled = ((points - origin) / (spread or 1)).float()
+    scaled = (points - origin).div_(spread or 1).float()
     sample = scaled[seeded_sample(len(points), max(4096, 200 * cells), seed).to(points.device)]
     centres, costs = _lloyd(sample, _plus_plus(sample, cells, seed))
     best, _ = _lloyd(scaled, centres[costs.argmin()][None])

@@ -55,8 +55,11 @@ class Projection:
     def __call__(self, points: Tensor) -> Tensor:
         if self.axes is None:
             return points.to(self.mean.device)
-        parts = chunks(points, self.mean.device, 4 * tiling(self.mean.device).values)
-        return torch.cat([(part - self.mean).to(self.axes.dtype) @ self.axes for part in parts])
+        projected, filled = self.axes.new_empty((len(points), self.axes.shape[1])), 0
+        for part in chunks(points, self.mean.device, 4 * tiling(self.mean.device).values):
+            projected[filled : filled + len(part)] = (part - self.mean).to(self.axes.dtype) @ self.axes
+            filled += len(part)
+        return projected
 
 
 def _leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:

@@ -79,8 +79,10 @@ def decide(samples: Matches, real: Matches, train_per_decoy: float | None, flagg
         shown |= _beats_chance(on_train, on_decoys, train_per_decoy)
         new_decoys = _count(samples.decoy_scores[decoyed & ~flagged], thresholds)
         adds |= _beats_chance(new_hits, new_decoys, train_per_decoy, *LENIENT)
-        by_decoys = train_per_decoy * new_decoys
-        chance, cost = torch.minimum(chance, by_decoys), chance / 2 + 2 * by_decoys
+        # Where one decoy stands for many chance matches, seeing none says little about where to stop.
+        if train_per_decoy <= EXCESS * max(1, odds):
+            by_decoys = train_per_decoy * new_decoys
+            chance, cost = torch.minimum(chance, by_decoys), chance / 2 + 2 * by_decoys
 
     # A model can lean toward its training set without copying it: a copy must also be closer than real images get.
     close = (thresholds <= NEAR_DUPLICATE) | ((controls <= len(real.scores) / EXCESS) & (thresholds <= FARTHEST))
