@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one, and versioned tensor files."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -38,6 +39,10 @@ def write_files(folder: PathLike, texts: dict[str, str]) -> None:
         for name, text in texts.items():
             draft = stack.enter_context(replacing(Path(folder, name)))
             draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
 def to_json(value: Any) -> str:

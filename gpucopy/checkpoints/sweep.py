@@ -17,7 +17,7 @@ from gpucopy.evaluation.reference import Reference
 from gpucopy.evaluation.report import Report
 from gpucopy.evaluation.sampling import Sampler, resolve_sample
 from gpucopy.images.decode import Reading
-from gpucopy.storage import to_csv, to_json, write_files
+from gpucopy.storage import text_digest, to_csv, to_json, write_files
 
 FORMAT, VERSION = "gpucopy-checkpoints", 1
 FIGURES = ["verdict", "copy_rate", "detection_limit", "ct", "modified_ct"]
@@ -35,9 +35,11 @@ def run_sweep(
     for checkpoint in checkpoints:
         row = dict.fromkeys(COLUMNS) | {"checkpoint": checkpoint.name, "step": checkpoint.step}
         # The digest keeps apart names that differ only in the characters replaced.
-        folder = re.sub(r"[^\w=.-]", "_", checkpoint.name, flags=re.ASCII)[-100:] + "-" + _digest(checkpoint.name)[:6]
+        folder = (
+            re.sub(r"[^\w=.-]", "_", checkpoint.name, flags=re.ASCII)[-100:] + "-" + text_digest(checkpoint.name)[:6]
+        )
         try:
-            report = _report(checkpoint, reference, options, out / folder, _digest(recipe + checkpoint.stamp()))
+            report = _report(checkpoint, reference, options, out / folder, text_digest(recipe + checkpoint.stamp()))
         except Exception as error:  # the user's own model code runs here; one failure must not lose the rest
             row["error"] = brief(error)
             tell(f"{checkpoint.name}: failed: {row['error']}")
@@ -51,17 +53,13 @@ def run_sweep(
     return rows
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
-
-
 def _recipe(reference: Reference, options: ModelOptions) -> str:
     """Everything but the checkpoint that a report depends on."""
     real = hashlib.sha256()
     for images in filter(None, (reference.train, reference.heldout)):
         for rows in images.features.split(4096):
             real.update(rows.cpu().numpy().data)
-        real.update(_digest("\n".join(map(images.name, range(len(images))))).encode())
+        real.update(text_digest("\n".join(map(images.name, range(len(images))))).encode())
     return f"{__version__}:{real.hexdigest()}:{reference.settings}:{options}:{team.size()}"
 
 

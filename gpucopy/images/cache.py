@@ -1,6 +1,5 @@
 """Features on disk, one file per shard, named by a digest of everything that they depend on."""
 
-import hashlib
 import json
 import os
 import warnings
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpucopy.errors import InputError, brief
-from gpucopy.storage import load_tensors, save_tensors, write_files
+from gpucopy.storage import load_tensors, save_tensors, text_digest, write_files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,20 +22,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GPUCOPY_CACHE") or default).expanduser()
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
-
-
 class Cache:
     """The shards of one source under one recipe. Two runs may share it: each file appears whole or not at all."""
 
     def __init__(self, source: str, backbone: str, recipe: str) -> None:
         self.about = {"source": source, "backbone": backbone}
-        self.folder = cache_folder() / _digest(f"{VERSION}:{source}:{recipe}")
+        self.folder = cache_folder() / text_digest(f"{VERSION}:{source}:{recipe}")
         self._writable = True
 
     def path(self, number: int, stamp: str) -> Path:
-        return self.folder / f"{number:06d}-{_digest(stamp)}.safetensors"
+        return self.folder / f"{number:06d}-{text_digest(stamp)}.safetensors"
 
     def load(self, path: Path) -> tuple[dict[str, "Tensor"], Any] | None:
         try:
