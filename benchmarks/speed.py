@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import gpucopy
-from gpucopy.hardware import exact_math, network_dtype, usable_cores
+from gpucopy.hardware import exact_math, usable_cores
 from gpucopy.images.dinov2 import MEAN, STD
 from gpucopy.images.embedded import Embedded
 from gpucopy.images.resize import resize
@@ -233,19 +233,6 @@ def inception(inputs, results):
     time_embedding(inputs, results, "inception", embedder, network, [transforms.PILToTensor()])
 
 
-def precision(inputs, results):
-    """Does half precision move the results? It needs real weights and images to mean anything."""
-    count, row = 3000 if inputs.device == "cuda" else 200, {"half": str(network_dtype(torch.device(inputs.device)))}
-    for name in ("auto", "float32"):
-        options = {"weights": inputs.weights, "device": inputs.device, "precision": name, "progress": False}
-        generated, heldout, train = gpucopy.embed(inputs.images[: 5 * count], **options).split(
-            [count, count, 3 * count]
-        )
-        row[f"C_T {name}"] = gpucopy.ct_test(generated, train=train, heldout=heldout).statistic
-        row[f"Fréchet {name}"] = gpucopy.frechet_distance(generated, real=train)
-    results.add("precision", row)
-
-
 def audit(inputs, results):
     """On a CPU with the pixels backbone: DINOv2 would take hours."""
     on_gpu = inputs.device == "cuda"
@@ -285,7 +272,7 @@ def startup(_, results):
     )
 
 
-SECTIONS = {each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, precision, audit)}
+SECTIONS = {each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, audit)}
 SECTIONS |= {"overhead": overhead, "startup": startup}
 SECTIONS["dinov2_large"] = functools.partial(dinov2, size="large")
 

@@ -33,6 +33,10 @@ def magnitude(values: Tensor) -> float:
 
 
 def check_features(values: Any, role: str, minimum: int = 1) -> Tensor:
+    return check_finite(as_features(values, role, minimum), role)
+
+
+def as_features(values: Any, role: str, minimum: int) -> Tensor:
     try:
         features = as_tensor(values)
     except (TypeError, ValueError) as error:
@@ -44,7 +48,10 @@ def check_features(values: Any, role: str, minimum: int = 1) -> Tensor:
         )
     check_count(len(features), role, minimum)
     wide = features.dtype in (torch.float64, torch.int32, torch.int64)
-    features = features.to(torch.float64 if wide else torch.float32).contiguous()
+    return features.to(torch.float64 if wide else torch.float32).contiguous()
+
+
+def check_finite(features: Tensor, role: str) -> Tensor:
     if len(features) and not magnitude(features) <= MAX_MAGNITUDE:
         bad = (~(features.abs().amax(1).double() <= MAX_MAGNITUDE)).nonzero()[:, 0]
         raise InputError(
@@ -67,7 +74,12 @@ def check_dimensions(**dimensions: int) -> None:
 
 def check_sets(device: Device, minimum: int, **sets: Any) -> tuple[torch.device, list[Any]]:
     """Check feature sets against each other and put those that fit on the device. A missing set stays None."""
-    given = {role: check_features(values, role, minimum) for role, values in sets.items() if values is not None}
+    checked = {role: None if values is None else check_features(values, role, minimum) for role, values in sets.items()}
+    return place_sets(device, **checked)
+
+
+def place_sets(device: Device, **sets: Tensor | None) -> tuple[torch.device, list[Any]]:
+    given = {role: features for role, features in sets.items() if features is not None}
     check_dimensions(**{role: features.shape[1] for role, features in given.items()})
     chosen = pick_device(device or next((features.device for features in given.values() if features.is_cuda), None))
     return chosen, [place(given[role], chosen) if role in given else None for role in sets]

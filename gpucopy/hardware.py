@@ -26,6 +26,7 @@ class Tiling:
 
     shard: int  # database values (rows × dimensions) screened together
     shard_rows: int
+    slab: int  # rows in one product
     scores: int  # query-row scores held at once
     values: int  # elements in one step of an element-wise pass
     batch: int  # images in a forward pass
@@ -33,8 +34,8 @@ class Tiling:
 
 
 # A CPU tile stays under 32 MiB, above which malloc maps fresh pages for every one.
-_CPU = Tiling(shard=2**26, shard_rows=2**15, scores=7 * 2**20, values=2**18, batch=8, matched=32)
-_CUDA = Tiling(shard=2**31, shard_rows=2**21, scores=2**27, values=2**26, batch=256, matched=2048)
+_CPU = Tiling(shard=2**27, shard_rows=2**18, slab=2**14, scores=7 * 2**20, values=2**18, batch=8, matched=32)
+_CUDA = Tiling(shard=2**31, shard_rows=2**21, slab=2**21, scores=2**27, values=2**26, batch=256, matched=2048)
 
 
 def tiling(device: torch.device) -> Tiling:
@@ -85,6 +86,11 @@ def int8_query_levels() -> int:
     # Without VNNI, pairs of products are summed in 16 bits, which only 7-bit queries cannot saturate.
     capped = any(name in os.environ for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"))
     return 127 if cpu_has("avx512_vnni", "avx_vnni") and not capped else 63
+
+
+def int8_speedup() -> int:
+    """Roughly how many times faster than in float32 this CPU multiplies in int8."""
+    return 8 if int8_query_levels() == 127 else 2
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 import dataclasses
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from scipy.spatial.distance import cdist
 import gpucopy
 from gpucopy import hardware
 from gpucopy.errors import InputError, MissingExtraError
-from gpucopy.search import Index, screens
+from gpucopy.search import Index, backends, int8, screens, subspace
+from gpucopy.search.margin import DiscountedMargin, Rounded
+from gpucopy.search.tiles import DenseTile, GroupTile
 
 
 def brute_force(queries, database, k):
@@ -75,14 +78,14 @@ def test_sizes_that_fit_no_tile(kind, count, width, dimensions, k, backend, devi
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    small = dataclasses.replace(hardware._CPU, shard_rows=2500, scores=2**18, values=2**12)
+    small = dataclasses.replace(hardware._CPU, shard_rows=2500, slab=700, scores=2**18, values=2**12)
     monkeypatch.setattr(hardware, "_CPU", small)
     monkeypatch.setattr(hardware, "_CUDA", small)
 
 
 @pytest.mark.parametrize("kind", ["plain", "duplicates", "outliers"])
 def test_many_shards_and_blocks(kind, small_tiles, backend, device):
-    queries, database = awkward(kind, 400, 7001, 48)
+    queries, database = awkward(kind, 400, 7001, 128)
     assert_exact(queries, database[database[:, 0].argsort()], 2, backend, device)
 
 
@@ -105,29 +108,133 @@ def test_exact_copy_is_at_distance_zero(backend, device):
     assert indices[:, 0].tolist() == list(range(300))
 
 
+def with_decaying_spectrum(kind, count, width, dimensions):
+    turn = np.linalg.qr(np.random.default_rng(1).standard_normal((dimensions, dimensions)))[0]
+    mixing = turn * np.arange(1, dimensions + 1)[:, None] ** -1.0
+    return [(part @ mixing).astype(np.float32) for part in awkward(kind, count, width, dimensions)]
+
+
+@pytest.fixture
+def plain_tensor_cores(monkeypatch):
+    """The two Triton kernels in plain torch, so that everything around them runs on a CPU too."""
+
+    def round_to_half(points, scale):
+        values = (points * scale).clamp(-65504, 65504).half()
+        return values, (values.float() / scale).norm(dim=1), (values.float() / scale - points).norm(dim=1)
+
+    def group_minima(queries, rows, squares, factor, size):
+        scores = torch.nn.functional.pad(
+            queries.float() @ rows.float().T * factor + squares, (0, -len(rows) % size), value=1e38
+        )
+        bits = (
+            scores.view(len(queries), size, -1).view(torch.int32) & -size
+            | torch.arange(size, dtype=torch.int32)[:, None]
+        )
+        return bits.view(torch.float32).topk(2, 1, largest=False).values.unbind(1)
+
+    kernels = types.SimpleNamespace(round_to_half=round_to_half, group_minima=group_minima)
+    monkeypatch.setattr(gpucopy.search, "kernels", kernels, raising=False)
+    monkeypatch.setattr(hardware, "runs_triton", lambda device: True)
+
+
+@pytest.fixture
+def always_project(monkeypatch):
+    def axes(shard, job):
+        return subspace._spread(subspace._leading_axes(torch.nn.functional.normalize(shard.centred(shard.rows)), 48))
+
+    monkeypatch.setattr(int8, "cheapest_axes", axes)
+
+
+@pytest.fixture
+def screens_used(monkeypatch):
+    used, offer = [], gpucopy.search.index._offer
+    monkeypatch.setattr(
+        gpucopy.search.index, "_offer", lambda screen, *rest: used.append(screen) or offer(screen, *rest)
+    )
+    return used
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tensor_core_screen_around_plain_kernels(kind, plain_tensor_cores, screens_used):
+    assert_exact(*awkward(kind, 301, 4099, 67), 3, "auto", "cpu")
+    assert isinstance(screens_used[0], screens.TensorCoreScreen) or kind == "huge"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_projected_screen_matches_float64(kind, always_project):
+    assert_exact(*with_decaying_spectrum(kind, 301, 4099, 96), 3, "auto", "cpu")
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "huge"])
-def test_margin_brackets_every_pair(kind, device):
+@pytest.mark.parametrize("stand_in", [None, "always_project", "plain_tensor_cores"])
+def test_margins_bracket_every_pair(kind, stand_in, device, request, monkeypatch):
     """The proof itself: a row is listed at its own distance, and is never certified inside a smaller ball."""
-    queries, database = (torch.from_numpy(part).to(device) for part in awkward(kind, 300, 2048, 96))
+    if stand_in:
+        request.getfixturevalue(stand_in)
+    for tile in DenseTile, GroupTile:
+        monkeypatch.setattr(tile, "below", lambda self, limits, _, below=tile.below: below(self, limits, 10**6))
+    device = torch.device("cpu") if stand_in else device
+    queries, database = (torch.from_numpy(part).to(device) for part in awkward(kind, 260, 3000, 96))
     exact = torch.from_numpy(cdist(queries.cpu().double(), database.cpu().double())).to(device)
-    radii = exact.sort(1).values[:, 5]
-    for kind in screens.choose_screens("auto", device, 300, database.shape, None):
-        tile, margin = kind(database, database[7]).scan(queries, 1)
-        rows, columns, scores, _ = tile.below(margin.limits(radii), budget=10**6)
+    job = screens.Job(queries, exact.sort(1).values[:, 5], 0)
+    for screen in [*backends.choose_screens("auto", device, 260, database.shape, 0), screens.Float64Screen]:
+        shortlist = screen(Index(database)._whole, job).propose(job)
+        balls, rows, scores, _ = shortlist.candidates()
         listed = torch.zeros_like(exact, dtype=torch.bool)
-        listed[rows, columns] = True
-        assert listed[exact <= radii[:, None]].all()
-        certain = scores <= margin.limits(radii, side=-1)[rows]
-        assert (exact[rows, columns] <= radii[rows])[certain].all()
+        listed[balls, rows] = True
+        assert listed[exact <= job.radii[:, None]].all()
+        certain = scores <= shortlist.margin.limits(job.radii, side=-1)[balls]
+        assert (exact[balls, rows] <= job.radii[balls])[certain].all()
 
 
-def test_ordinary_data_needs_no_finer_screen(device, monkeypatch):
-    queries, database = awkward("plain", 500, 20000, 64)
-    first = screens.choose_screens("auto", device, 500, torch.Size(database.shape), 5)[0]
-    used, scan = [], screens.Screen.scan
-    monkeypatch.setattr(screens.Screen, "scan", lambda self, *rest: used.append(type(self)) or scan(self, *rest))
+@pytest.mark.parametrize("exact_queries", [False, True])
+def test_int8_margin_holds_when_every_rounding_error_lines_up(exact_queries):
+    """Random errors cancel, so that a far looser bound would pass on random data."""
+    rng = np.random.default_rng(0)
+    queries, rows = torch.from_numpy(rng.standard_normal((2, 500, 64)).astype(np.float32))
+    rows = queries + (rows - queries) * torch.from_numpy(10 ** rng.uniform(-3, 0, (500, 1))).float()
+    apart = torch.nn.functional.normalize(rows - queries) * torch.from_numpy(rng.uniform(0, 0.2, (2, 500, 1))).float()
+    moved = queries - apart[0] * (not exact_queries), rows + apart[1]
+    query, row = (
+        Rounded(to, to.norm(dim=1), (to - start).norm(dim=1)) for start, to in zip((queries, rows), moved, strict=True)
+    )
+    scores = DiscountedMargin.squares(row, 64) - 2 * (query.values * row.values).sum(1)
+    distances = (queries.double() - rows.double()).norm(dim=1)
+    assert (scores <= DiscountedMargin(query, 64).limits(distances)).all()
+    assert (scores > DiscountedMargin(query, 64).limits(0.97 * distances)).any()
+
+
+@pytest.mark.parametrize("kind", ["plain", "offset"])
+def test_ordinary_data_needs_no_finer_screen(kind, device, screens_used):
+    queries, database = awkward(kind, 500, 20000, 64)
     gpucopy.knn(queries, database, 5, device=device)
-    assert set(used) == {first}
+    assert [type(screen) for screen in screens_used] == backends.choose_screens("auto", device, 500, database.shape, 5)[
+        :1
+    ]
+
+
+@pytest.mark.skipif(not hardware.int8_query_levels(), reason="needs an int8 product")
+@pytest.mark.parametrize("decaying", [False, True])
+def test_large_searches_project_only_where_it_pays(decaying, screens_used, monkeypatch):
+    monkeypatch.setattr(subspace, "WORTH_A_TRIAL", 1)
+    monkeypatch.setattr(subspace, "int8_speedup", lambda: 2)
+    queries, database = (with_decaying_spectrum if decaying else awkward)("plain", 2000, 6000, 384)
+    found = gpucopy.knn(queries, database, 2, device="cpu")
+    np.testing.assert_array_equal(found.indices[::20], brute_force(queries[::20], database, 2)[1])
+    axes = screens_used[0].axes
+    assert (axes is not None) == decaying
+    assert axes is None or torch.linalg.matrix_norm(axes.double(), 2) < 1
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_jobs_match_float64(seed, monkeypatch, device):
+    rng = np.random.default_rng(seed)
+    sizes = {"shard_rows": int(rng.integers(3000, 9000)), "slab": int(rng.integers(300, 3000)), "scores": 2**18}
+    for name in "_CPU", "_CUDA":
+        monkeypatch.setattr(hardware, name, dataclasses.replace(hardware._CPU, **sizes))
+    count, dimensions, k = (int(rng.choice(each)) for each in ([3, 40, 300], [2, 9, 90, 130], [1, 2, 7, 60]))
+    queries, database = awkward(rng.choice(KINDS), count, int(rng.integers(2000, 9000)), dimensions, seed)
+    assert_exact(queries, database[database[:, 0].argsort()] if seed % 2 else database, k, "auto", device)
 
 
 @pytest.mark.parametrize("kind", ["plain", "grid", "outliers", "dominant"])

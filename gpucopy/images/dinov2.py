@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, interpolate, layer_norm, linear, scaled_dot_product_attention
+from torch.nn.functional import interpolate, layer_norm, linear, scaled_dot_product_attention
 
 from gpucopy.hardware import runs_triton
 
@@ -27,7 +27,7 @@ class Affine(nn.Module):
 
     def then_gelu(self, x: Tensor) -> Tensor:
         if x.dtype == torch.float32 or not x.is_cuda:
-            return gelu(self(x))
+            return torch.ops.aten.gelu_(self(x))  # in place: a second buffer of this size costs a CPU 6%
         # cuBLAS fuses GELU's tanh form into the product; it differs by about one float16 rounding.
         fused = torch._addmm_activation(self.bias, x.flatten(0, 1), self.weight.T, use_gelu=True)
         return fused.unflatten(0, x.shape[:2])

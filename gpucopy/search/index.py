@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from gpucopy import team
 from gpucopy.errors import InputError
-from gpucopy.features import Features, check_sets, magnitude
+from gpucopy.features import Features, as_features, check_features, check_finite, magnitude, place_sets
 from gpucopy.hardware import Device, exact_math, tiling
-from gpucopy.search.measure import drop_distant, pair_distances
-from gpucopy.search.screens import Float32Screen, Float64Screen, Margin, Screen, check_backend, choose_screens
-from gpucopy.search.tiles import Tile
+from gpucopy.search.backends import check_backend, choose_screens
+from gpucopy.search.measure import pair_distances
+from gpucopy.search.screens import Float64Screen, Job, Screen, Shard, slabs
+from gpucopy.search.shortlist import Shortlist
+from gpucopy.search.tiles import by_query
 
-FLOAT32_MAGNITUDE = 1e12  # larger values could overflow float32 scores
+FLOAT32_MAGNITUDE = 1e14  # larger values could overflow float32 scores
 
 
 class Neighbours(NamedTuple):
@@ -25,17 +27,17 @@ class Neighbours(NamedTuple):
     indices: Tensor
 
 
-@dataclass(frozen=True)
-class _Block:
+class _Block(NamedTuple):
     """Some queries, screened against one shard."""
 
     positions: Tensor  # among all queries
     queries: Tensor
-    shard: Tensor
+    rows: Tensor
     offset: int  # of the shard in the database
-    tile: Tile
-    margin: Margin
-    budget: int
+    shortlist: Shortlist
+
+
+Settle = Callable[[_Block], Tensor]  # acts on a block's candidates, and says which queries need a finer screen
 
 
 class Index:
@@ -48,10 +50,12 @@ class Index:
         self.database, self.backend, self.device = database, backend, device or database.device
         check_backend(backend, self.device)
         # A median, so that outliers do not drag the centre away from the bulk.
-        sample = database[:: -(-len(database) // 33)].to(self.device)
-        self._centre = sample.sort(0).values[len(sample) // 2]
-        self._magnitude = magnitude(database)
-        self._screens: dict[tuple[type[Screen], int, int], Screen] = {}
+        sample = database[:: -(-len(database) // 17)].to(self.device)
+        centre = sample.sort(0).values[len(sample) // 2]
+        is_offset = bool((3 * vector_norm(sample - centre, dim=1) < vector_norm(centre)).sum() > len(sample) // 2)
+        self._whole = Shard(database, vector_norm(database, dim=1), centre, is_offset)
+        self.suits_float32 = float(self._whole.norms.amax()) <= FLOAT32_MAGNITUDE  # and is finite
+        self._screens: dict[int, Screen] = {}  # by the shard's first row
 
     @exact_math()
     def search(self, queries: Tensor, k: int, within: Tensor | None = None) -> Neighbours:
@@ -65,7 +69,8 @@ class Index:
         if within is not None:
             distances[:] = within[mine, None]
         nearest = Neighbours(distances, torch.full_like(distances, len(self.database), dtype=torch.int64))
-        self._sweep(queries, k, functools.partial(_improve, nearest))
+        # The radii are a view, so they shrink from shard to shard.
+        self._sweep(Job(queries, distances[:, -1], k), functools.partial(_improve, nearest))
         return Neighbours(*map(team.gather, nearest))
 
     def search_others(self, rows: Tensor | None, k: int) -> Neighbours:
@@ -77,116 +82,75 @@ class Index:
     @exact_math()
     def visit_balls(self, centres: Tensor, radii: Tensor, visit: Callable[[Tensor, Tensor], object]) -> None:
         """Call `visit(balls, rows)` on batches of pairs, until it has seen every row in every closed ball once."""
-        self._sweep(centres, None, functools.partial(_test_balls, radii.to(self.device, torch.float64), visit))
+        self._sweep(Job(centres, radii.to(self.device, torch.float64), 0), functools.partial(_test_balls, visit))
 
-    def _sweep(self, queries: Tensor, k: int | None, settle: Callable[[_Block], Tensor]) -> None:
-        """Offer every query and shard to `settle`, which returns those queries that need a finer screen."""
-        if not len(queries):
+    def _sweep(self, job: Job, settle: Settle) -> None:
+        """Offer every query and shard to `settle`, through ever finer screens."""
+        if not len(job.queries):
             return
         sizes, (count, dimensions) = tiling(self.device), self.database.shape
-        order, farthest = self._order(queries)
         resident = self.database.device == self.device
-        most_rows = min(sizes.shard_rows, (sizes.shard if resident else sizes.shard // 16) // dimensions)
-        offset = 0
-        for part in self.database.tensor_split(-(-count // max(most_rows, 2 * (k or 1)))):
-            shard, pending = part.to(self.device), order
-            kinds = choose_screens(self.backend, self.device, len(queries), shard.shape, k)
-            if max(self._magnitude, farthest) > FLOAT32_MAGNITUDE:
-                kinds = [Float64Screen]
+        shards = slabs(count, min(sizes.shard_rows, (sizes.shard if resident else sizes.shard // 16) // dimensions + 1))
+        shape = torch.Size((shards[0].stop, dimensions))
+        kinds = choose_screens(self.backend, self.device, len(job.queries), shape, job.k)
+        if not self.suits_float32 or magnitude(job.queries) > FLOAT32_MAGNITUDE:
+            kinds = []
+        order = torch.arange(len(job.queries), device=self.device)
+        for rows in shards:
+            shard, pending = self._whole.part(rows.start, rows.stop, self.device), order
             for kind in kinds:
-                if not len(pending):
-                    break
-                key = kind, offset, len(shard)
-                screen = self._screens.get(key) or kind(shard, self._centre)
-                # Keep a screen only if that costs less memory than the database itself.
-                if resident and kind is kinds[0] and (len(shard) == count or not issubclass(kind, Float32Screen)):
-                    self._screens[key] = screen
-                budget = len(shard) + 32 if kind is kinds[-1] else screen.budget(k or 1)
-                pending = self._offer(screen, queries, pending, shard, offset, k or 1, budget, settle)
-            offset += len(shard)
+                if len(pending):
+                    screen = self._screens.get(rows.start)
+                    screen = screen if type(screen) is kind else kind(shard, job)
+                    # Screens of a large, offset database hold centred copies, which would double its memory.
+                    if resident and kind is kinds[0] and (len(shards) == 1 or not shard.is_offset):
+                        self._screens[rows.start] = screen
+                    pending = _offer(screen, job, pending, rows.start, settle)
+            for piece in slabs(len(shard.rows), sizes.slab) if len(pending) else ():
+                last_resort = Float64Screen(shard.part(piece.start, piece.stop, self.device), job)
+                _offer(last_resort, job, pending, rows.start + piece.start, settle)
 
-    def _offer(
-        self,
-        screen: Screen,
-        queries: Tensor,
-        pending: Tensor,
-        shard: Tensor,
-        offset: int,
-        k: int,
-        budget: int,
-        settle: Callable[[_Block], Tensor],
-    ) -> Tensor:
-        scores = tiling(self.device).scores * 4 // screen.dtype.itemsize
-        step = max(1, min(scores * screen.scores_per_value // len(shard), scores // (4 * k + shard.shape[1])))
-        blocks, left = list(pending.tensor_split(-(-len(pending) // step))), []
-        while blocks:
-            positions = blocks.pop(0)
-            block = queries[positions.to(queries.device)].to(self.device)
-            crowded = settle(_Block(positions, block, shard, offset, *screen.scan(block, k), budget))
-            left.append(positions[crowded])
-            if 2 * len(left[-1]) > len(positions):  # this screen is too coarse for this data
-                break
-        return torch.cat(left + blocks)
 
-    def _order(self, queries: Tensor) -> tuple[Tensor, float]:
-        """Queries by their largest offset from the centre, so that those in a block suit one scale."""
-        parts = queries.split(max(1, tiling(self.device).values // queries.shape[1]))
-        offsets, order = torch.cat([(part.to(self.device) - self._centre).abs_().amax(1) for part in parts]).sort()
-        return order, float(offsets[-1])
+def _offer(screen: Screen, job: Job, pending: Tensor, offset: int, settle: Settle) -> Tensor:
+    """Returns the queries that need a finer screen."""
+    step = max(1, min(screen.block, screen.sizes.scores // (4 * job.k + screen.dimensions)))
+    blocks, left = list(screen.arrange(job, pending).tensor_split(-(-len(pending) // step))), []
+    while blocks:
+        positions = blocks.pop(0)
+        block = job.part(positions)
+        left.append(
+            positions[settle(_Block(positions, block.queries, screen.shard.rows, offset, screen.propose(block)))]
+        )
+        if 2 * len(left[-1]) > len(positions):  # this screen is too coarse for this data
+            break
+    return torch.cat(left + blocks)
 
 
 def _improve(nearest: Neighbours, block: _Block) -> Tensor:
     """Fold a block's true neighbours into `nearest`."""
-    known = Neighbours(nearest.distances[block.positions], nearest.indices[block.positions])
-    k = known.distances.shape[1]
-
-    # Measuring k promising rows gives a radius that holds at least k rows...
-    scores, columns = block.tile.take_best(k)
-    rows, ranks = (scores <= block.margin.limits(known.distances[:, -1])[:, None]).nonzero(as_tuple=True)
-    distances = torch.full_like(known.distances, torch.inf)
-    distances[rows, ranks] = pair_distances(block.queries, block.shard, rows, columns[rows, ranks])
-    best = _merge(known, Neighbours(distances, columns + block.offset))
-
-    # ...and the margin names every other row that could lie within it.
-    radii = best.distances[:, -1]
-    rows, columns, _, crowded = block.tile.below(block.margin.limits(radii), block.budget)
-    rows, columns = drop_distant(block.queries, block.shard, rows, columns, radii)
-    distances = pair_distances(block.queries, block.shard, rows, columns)
-    inside = (distances <= radii[rows]).nonzero()[:, 0]
-    if len(inside):
-        touched, more = _pad_by_row(rows[inside], distances[inside], columns[inside] + block.offset)
-        best.distances[touched], best.indices[touched] = _merge(Neighbours(*(part[touched] for part in best)), more)
-
-    for whole, before, after in zip(nearest, known, best, strict=True):
-        whole[block.positions] = torch.where(crowded[:, None], before, after)
+    queries, rows, _, crowded = block.shortlist.candidates()
+    if len(queries):
+        distances = pair_distances(block.queries, block.rows, queries, rows)
+        present, (distances, rows) = by_query(queries, (distances, torch.inf), (rows + block.offset, 0))
+        positions = block.positions[present]
+        # By index first, so that the stable sort breaks ties. Those found before have lower indices still.
+        rows, by_index = rows.sort(1)
+        distances, order = torch.cat([nearest.distances[positions], distances.gather(1, by_index)], 1).sort(
+            dim=1, stable=True
+        )
+        k = nearest.distances.shape[1]
+        nearest.indices[positions] = torch.cat([nearest.indices[positions], rows], 1).gather(1, order[:, :k])
+        nearest.distances[positions] = distances[:, :k]
     return crowded
 
 
-def _merge(kept: Neighbours, more: Neighbours) -> Neighbours:
-    indices, by_index = torch.cat([kept.indices, more.indices], 1).sort(1)
-    distances, order = torch.cat([kept.distances, more.distances], 1).gather(1, by_index).sort(dim=1, stable=True)
-    k = kept.distances.shape[1]
-    return Neighbours(distances[:, :k], indices.gather(1, order[:, :k]))
-
-
-def _pad_by_row(rows: Tensor, distances: Tensor, indices: Tensor) -> tuple[Tensor, Neighbours]:
-    """Pairs sorted by row, as a table with one line for each row that has any."""
-    touched, lines, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
-    slots = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[lines]
-    shape = len(touched), int(counts.max())
-    table = Neighbours(distances.new_full(shape, torch.inf), indices.new_zeros(shape))
-    table.distances[lines, slots], table.indices[lines, slots] = distances, indices
-    return touched, table
-
-
-def _test_balls(all_radii: Tensor, visit: Callable[[Tensor, Tensor], object], block: _Block) -> Tensor:
-    radii = all_radii[block.positions]
-    rows, columns, scores, crowded = block.tile.below(block.margin.limits(radii), block.budget)
-    inside = scores <= block.margin.limits(radii, side=-1)[rows]
+def _test_balls(visit: Callable[[Tensor, Tensor], object], block: _Block) -> Tensor:
+    (queries, rows, scores, crowded), radii = block.shortlist.candidates(), block.shortlist.radii
+    inside = scores <= block.shortlist.margin.limits(radii, side=-1)[queries]
     doubtful = (~inside).nonzero()[:, 0]
-    distances = pair_distances(block.queries, block.shard, rows[doubtful], columns[doubtful])
-    inside[doubtful] = distances <= radii[rows[doubtful]]
-    visit(block.positions[rows[inside]], columns[inside] + block.offset)
+    distances = pair_distances(block.queries, block.rows, queries[doubtful], rows[doubtful])
+    inside[doubtful] = distances <= radii[queries[doubtful]]
+    visit(block.positions[queries[inside]], rows[inside] + block.offset)
     return crowded
 
 
@@ -208,8 +172,12 @@ def knn(queries: Features, database: Features, k: int, backend: str = "auto", *,
     ([[0.0, 5.0]], [[1, 0]])
     """
     home = queries.device if isinstance(queries, Tensor) else torch.device("cpu")
-    chosen, (asked, rows) = check_sets(device, 0, queries=queries, database=database)
+    asked, rows = check_features(queries, "queries", 0), as_features(database, "database", 0)
+    chosen, (asked, rows) = place_sets(device, queries=asked, database=rows)
     if not isinstance(k, Integral) or not 1 <= k <= len(rows):
         raise InputError(f"k must be a whole number from 1 to the database's {len(rows)} rows, not {k!r}")
-    distances, indices = Index(rows, backend, chosen).search(asked, int(k))
+    index = Index(rows, backend, chosen)
+    if not index.suits_float32:  # which spares ordinary data a pass: a quarter of the time, for a few queries
+        check_finite(rows, "database")
+    distances, indices = index.search(asked, int(k))
     return Neighbours(distances.to(home, torch.promote_types(asked.dtype, rows.dtype)), indices.to(home))

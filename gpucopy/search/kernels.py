@@ -1,4 +1,4 @@
-"""Triton kernels for the search on CUDA. The float32 screen and `measure._subtract` are their plain twins."""
+"""Triton kernels for the search on CUDA. The float32 screen and `measure.pair_distances` are their plain twins."""
 
 # mypy: disable-error-code="no-untyped-def"
 

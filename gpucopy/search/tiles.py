@@ -1,101 +1,145 @@
-"""The approximate scores of a block of queries against one shard, in the three forms that screens give them."""
+"""The approximate scores of a block of queries against a stretch of rows, in the three forms that screens give."""
 
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+FAN = 8  # members of a group in a dense tile
+PADDING = 256  # a dense tile's width is a multiple of this; the spare columns score infinity
+
 
 class Candidates(NamedTuple):
+    """Pairs of a query and a row, sorted by query."""
+
+    queries: Tensor
     rows: Tensor
-    columns: Tensor
-    scores: Tensor
+    scores: Tensor  # NaN where it is not known
     crowded: Tensor  # per query: it has too many candidates to list, and needs a finer screen
+
+    @classmethod
+    def join(cls, parts: list["Candidates"]) -> "Candidates":
+        """The pairs of them all, of which any may have shown a query to be crowded."""
+        if len(parts) == 1:
+            return parts[0]
+        queries, rows, scores, crowded = map(torch.cat, zip(*parts, strict=True))
+        return cls(queries, rows, scores, crowded.view(len(parts), -1).any(0)).at(queries.argsort(stable=True))
+
+    def within(self, limits: Tensor) -> "Candidates":
+        """Less those that are known to score above their query's limit, or whose query is shut out."""
+        limits = limits.take(self.queries)
+        return self.at((self.scores.nan_to_num(torch.finfo(self.scores.dtype).min) <= limits).nonzero()[:, 0])
+
+    def at(self, pairs: Tensor) -> "Candidates":
+        return Candidates(self.queries.take(pairs), self.rows.take(pairs), self.scores.take(pairs), self.crowded)
 
 
 class Tile(Protocol):
-    def take_best(self, k: int) -> tuple[Tensor, Tensor]:
-        """The scores and columns of k distinct, promising rows per query. `below` leaves them out."""
+    width: int
+
+    def lowest(self, k: int) -> Tensor:
+        """Low scores of k distinct rows for each query, or of every row if there are fewer."""
 
     def below(self, limits: Tensor, budget: int) -> Candidates:
         """Every pair that scores at most its query's limit, for the queries with about `budget` or fewer."""
 
 
+def padded(width: int) -> int:
+    return -(-width // PADDING) * PADDING
+
+
+def by_query(queries: Tensor, *columns: tuple[Tensor, float]) -> tuple[Tensor, list[Tensor]]:
+    """Values of pairs that are sorted by query, as tables with a line for each query that has any.
+
+    Each column comes with the value that fills its short lines.
+    """
+    present, lines, counts = queries.unique_consecutive(return_inverse=True, return_counts=True)
+    slots = torch.arange(len(queries), device=queries.device) - (counts.cumsum(0) - counts).take(lines)
+    shape = len(present), int(counts.max())
+    return present, [values.new_full(shape, filler).index_put_((lines, slots), values) for values, filler in columns]
+
+
 class DenseTile:
-    """All scores. Selection reads only the minima of groups of columns, as topk is ten times slower than amin."""
+    """All scores, under up to two levels of group minima: selection starts there, as amin is ten times topk's speed."""
 
     def __init__(self, scores: Tensor, k: int) -> None:
-        size = next(size for size in (32, 16, 8, 4, 2, 1) if size == 1 or 16 * k * size <= scores.shape[1])
-        # Column c is in group c mod groups: the minimum vectorises, and similar adjacent rows are kept apart.
-        self.scores = scores.view(len(scores), size, -1)
-        self.minima = self.scores.amin(1) if size > 1 else scores
+        self.width, self._scores, self._top = scores.shape[1], scores, scores
+        self._levels: list[Tensor] = []  # coarsest first
+        while len(self._levels) < 2 and self._top.shape[1] >= 5 * k * FAN:
+            # Column c is in group c mod groups: the minimum vectorises, and similar adjacent rows are kept apart.
+            self._levels.insert(0, self._top.view(len(scores), FAN, -1))
+            self._top = self._levels[0].amin(1)
+        self.groups = self._top.shape[1]
 
-    def take_best(self, k: int) -> tuple[Tensor, Tensor]:
-        queries, size, groups = self.scores.shape
-        best = self.minima.topk(k, largest=False, sorted=False).indices
-        scores, members = self.scores.gather(2, best[:, None].expand(-1, size, -1)).min(1)
-        columns = members * groups + best
-        self.scores.view(queries, -1).scatter_(1, columns, torch.inf)
-        return scores, columns
+    def lowest(self, k: int) -> Tensor:
+        # The k lowest of 4 k minima are nearly the k lowest of all.
+        minima = self._top
+        while minima.shape[1] >= 8 * k and minima.shape[1] % 2 == 0:
+            minima = torch.minimum(*minima.chunk(2, 1))
+        return minima.topk(min(k, minima.shape[1]), largest=False, sorted=False).values
+
+    def open_groups(self, limits: Tensor) -> Tensor:
+        """For each query, a count that is at most that of its candidates."""
+        return (self._top <= limits.to(self._top.dtype)[:, None]).sum(1, dtype=torch.int32)
+
+    def best_rows(self, queries: Tensor, count: int) -> Tensor:
+        """`count` distinct, promising rows for each of these queries."""
+        rows = self._top[queries].topk(count, largest=False, sorted=False).indices
+        for level in self._levels:
+            rows += level[queries[:, None], :, rows].min(2).indices * level.shape[2]
+        return rows
 
     def below(self, limits: Tensor, budget: int) -> Candidates:
-        limits = limits.to(self.scores.dtype)[:, None]
-        open_groups = self.minima <= limits
-        crowded = open_groups.sum(1, dtype=torch.int32) > budget
-        rows, groups = (open_groups & ~crowded[:, None]).nonzero(as_tuple=True)
-        scores = self.scores[rows, :, groups]
-        pairs, members = (scores <= limits[rows]).nonzero(as_tuple=True)
-        columns = members * self.scores.shape[2] + groups[pairs]
-        return Candidates(rows[pairs], columns, scores[pairs, members], crowded)
+        limits = limits.to(self._top.dtype).clamp(max=torch.finfo(self._top.dtype).max)
+        passing, crowded = self._top <= limits[:, None], torch.zeros_like(limits, dtype=torch.bool)
+        if self.groups > budget:
+            crowded = passing.sum(1, dtype=torch.int32) > budget
+            passing.masked_fill_(crowded[:, None], False)
+        queries, rows = passing.nonzero(as_tuple=True)
+        for level in self._levels:
+            pairs, members = (level[queries, :, rows] <= limits.take(queries)[:, None]).nonzero(as_tuple=True)
+            queries, rows = queries.take(pairs), rows.take(pairs).add_(members, alpha=level.shape[2])
+            if len(queries) > budget and (over := queries.bincount(minlength=len(limits)) > budget).any():
+                crowded, kept = crowded | over, ~over[queries]
+                queries, rows = queries[kept], rows[kept]
+        return Candidates(queries, rows, self._scores.take(rows.add(queries, alpha=self.width)), crowded)
 
 
 class GroupTile:
     """Each group's two lowest scores, from the fused kernel. The lowest holds its member's number in its last bits."""
 
-    def __init__(self, lowest: Tensor, second: Tensor, size: int, width: int) -> None:
-        self.lowest, self.second, self.size, self.width = lowest, second, size, width
-        self.taken: Tensor | None = None
+    def __init__(self, first: Tensor, second: Tensor, size: int, width: int) -> None:
+        self._first, self._second, self._size, self.width = first, second, size, width
 
-    def _columns(self, scores: Tensor, groups: Tensor) -> Tensor:
-        return (scores.view(torch.int32) & (self.size - 1)) * self.lowest.shape[1] + groups
-
-    def take_best(self, k: int) -> tuple[Tensor, Tensor]:
-        scores, self.taken = self.lowest.topk(k, largest=False, sorted=False)
-        return scores, self._columns(scores, self.taken)
+    def lowest(self, k: int) -> Tensor:
+        return self._first.topk(k, largest=False, sorted=False).values
 
     def below(self, limits: Tensor, budget: int) -> Candidates:
-        limits = limits.float()[:, None]
-        single, several = self.lowest <= limits, self.second <= limits
-        if self.taken is not None:
-            single.scatter_(1, self.taken, False)
-        rows, groups = (single | several).nonzero(as_tuple=True)
-        single, several, lowest = single[rows, groups], several[rows, groups], self.lowest[rows, groups]
-        cost = torch.zeros_like(limits[:, 0], dtype=torch.int64).index_add_(0, rows, 1 + several * self.size)
-        crowded = cost > budget
-        members = torch.arange(self.size, device=rows.device)
-        # Where a group's second score passes too, any member may: all are listed, as if right at the limit.
-        is_lowest = members == (lowest.view(torch.int32) & (self.size - 1))[:, None]
-        listed = torch.where(is_lowest, single[:, None], several[:, None]) & ~crowded[rows, None]
-        listed &= members < (self.width - groups[:, None] - 1) // self.lowest.shape[1] + 1
+        limits, stride = limits.float(), self._first.shape[1]
+        queries, groups = (self._first <= limits[:, None]).nonzero(as_tuple=True)
+        first, several = self._first[queries, groups], self._second[queries, groups] <= limits[queries]
+        crowded = torch.zeros_like(limits, dtype=torch.int64).index_add_(0, queries, 1 + several * self._size) > budget
+        members = torch.arange(self._size, device=queries.device)
+        is_first = members == (first.view(torch.int32) & (self._size - 1))[:, None]
+        # Where a group's second score passes too, any member may.
+        listed = (is_first | several[:, None]) & ~crowded[queries, None]
+        listed &= members < (self.width - groups[:, None] - 1) // stride + 1
         pairs, members = listed.nonzero(as_tuple=True)
-        scores = torch.where(is_lowest[pairs, members], lowest[pairs], limits[rows[pairs], 0])
-        return Candidates(rows[pairs], members * self.lowest.shape[1] + groups[pairs], scores, crowded)
+        scores = torch.where(is_first[pairs, members], first[pairs], torch.nan)
+        return Candidates(queries[pairs], members * stride + groups[pairs], scores, crowded)
 
 
 class RankedTile:
     """The lowest few scores in rising order, as another library's search returns them."""
 
-    def __init__(self, scores: Tensor, columns: Tensor, width: int) -> None:
-        self.scores, self.columns, self.complete = scores, columns, scores.shape[1] == width
-        self.taken = 0
+    def __init__(self, scores: Tensor, rows: Tensor, width: int) -> None:
+        self._scores, self._rows, self.width = scores, rows, width
 
-    def take_best(self, k: int) -> tuple[Tensor, Tensor]:
-        self.taken = k
-        return self.scores[:, :k], self.columns[:, :k]
+    def lowest(self, k: int) -> Tensor:
+        return self._scores[:, :k]
 
     def below(self, limits: Tensor, budget: int) -> Candidates:
-        passing = self.scores <= limits[:, None]
-        crowded = passing[:, -1] & (not self.complete)
-        passing[:, : self.taken] = False
-        rows, ranks = (passing & ~crowded[:, None]).nonzero(as_tuple=True)
-        return Candidates(rows, self.columns[rows, ranks], self.scores[rows, ranks], crowded)
+        passing = self._scores <= limits[:, None]
+        crowded = passing[:, -1] & (self._scores.shape[1] < self.width)
+        queries, ranks = (passing & ~crowded[:, None]).nonzero(as_tuple=True)
+        return Candidates(queries, self._rows[queries, ranks], self._scores[queries, ranks], crowded)

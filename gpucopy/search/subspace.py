@@ -1,0 +1,58 @@
+"""Finds out whether a large search is cheaper on a few leading axes. The choice affects only its speed."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from gpucopy.hardware import int8_speedup, seeded_sample
+from gpucopy.search.screens import Job, Shard
+
+WIDTHS = (64, 96, 128, 192, 256, 384)
+SAMPLE, PILOTS = 2048, 48  # rows that the axes are fitted to, and queries that try them
+WORTH_A_TRIAL = 2**25  # pairs, for each unit of the int8 product's speed-up
+
+
+def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
+    """A (d, h) matrix that lengthens no vector, or None if screening in all d dimensions is as cheap."""
+    (width, dimensions), count = shard.rows.shape, len(job.queries)
+    widths = [each for each in WIDTHS if each <= 2 * dimensions // 3]
+    if not widths or min(count, width) < SAMPLE // 2 or count * width < WORTH_A_TRIAL * int8_speedup():
+        return None
+    fitted, probes = (shard.centred(shard.rows[seeded_sample(width, SAMPLE, seed)]) for seed in (0, 1))
+    axes = _leading_axes(normalize(fitted), widths[-1])  # normalised, so that outliers do not claim them
+
+    pilots = job.part(seeded_sample(count, PILOTS, 0))
+    radii = pilots.radii
+    if job.k:  # for much of a search, a radius is only as good as the first rows make it
+        seen = shard.rows[: max(width // 4, SAMPLE, job.k)][: 2**16]
+        radii = radii.minimum(torch.cdist(pilots.queries.to(seen.dtype), seen).topk(job.k, largest=False)[0][:, -1])
+    queries, probes = shard.centred(pilots.queries) @ axes, probes @ axes
+
+    def cost(kept: int) -> float:
+        """Of a pair, in int8 multiplications: the product, projecting, and following up the pairs that pass."""
+        passing = float((torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, None]).float().mean())
+        return kept + int8_speedup() * (
+            kept * dimensions * (1 / count + 1 / width) + passing * 12 * (1000 + dimensions)
+        )
+
+    best = min(widths, key=cost)
+    return _spread(axes[:, :best]) if cost(best) < 0.85 * dimensions else None
+
+
+def _random(rows: int, columns: int) -> Tensor:
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+
+
+def _leading_axes(points: Tensor, count: int) -> Tensor:
+    """Roughly the principal axes, strongest first."""
+    basis = _random(points.shape[1], count)
+    for _ in range(2):
+        basis = torch.linalg.qr(points.T @ (points @ basis)).Q
+    return basis
+
+
+def _spread(axes: Tensor) -> Tensor:
+    """The same subspace, turned at random so that no coordinate dwarfs the others when they are rounded."""
+    turn = torch.linalg.qr(_random(axes.shape[1], axes.shape[1]).double()).Q
+    # Orthonormal in float64, then shrunk by more than float32 can stretch it.
+    return (torch.linalg.qr(axes.double()).Q @ turn * (1 - 2.0**-16)).float()
