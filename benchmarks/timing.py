@@ -11,6 +11,9 @@ from safetensors.torch import save_file
 
 from gpucopy.hardware import cpu_has
 
+# A sixth of the axes holds 88% of the variance, or 60% as for DINOv2-small's class tokens on CIFAR-10.
+SPECTRA = {"steep": 0.6, "shallow": 0.37}
+
 
 def timed(work, repeats=3, budget=6.0):
     """The median seconds of `work`, and its result. A first call warms up, unless it alone uses the budget."""
@@ -59,11 +62,11 @@ class Results:
         self.path.write_text(json.dumps(self.rows, indent=1) + "\n")
 
 
-def synthetic_features(count, dimensions, device, seed):
-    """Clustered, with the decaying spectrum of a backbone's features."""
+def synthetic_features(count, dimensions, device, seed, spectrum="steep"):
+    """Clustered, with a decaying spectrum."""
     shared, own = (torch.Generator(device).manual_seed(each) for each in (0, seed))
     mixing = torch.randn(dimensions, dimensions, generator=shared, device=device)
-    mixing *= torch.arange(1, dimensions + 1, device=device)[:, None] ** -0.6
+    mixing *= torch.arange(1, dimensions + 1, device=device)[:, None] ** -SPECTRA[spectrum]
     centres = torch.randn(1000, dimensions, generator=shared, device=device)
     points = torch.randn(count, dimensions, generator=own, device=device)
     return points.add_(centres[torch.randint(1000, (count,), generator=own, device=device)]) @ mixing

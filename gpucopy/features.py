@@ -66,10 +66,10 @@ def check_count(count: int, role: str, minimum: int) -> None:
         raise InputError(f"{role} has too few samples: {count}, where at least {minimum} are needed")
 
 
-def check_dimensions(**dimensions: int) -> None:
+def check_dimensions(advice: str = "Embed every set with the same backbone.", /, **dimensions: int) -> None:
     if len(set(dimensions.values())) > 1:
         found = ", ".join(f"{role} has {size}" for role, size in dimensions.items())
-        raise InputError(f"the features' dimensions differ: {found}. Embed every set with the same backbone.")
+        raise InputError(f"the features' dimensions differ: {found}. {advice}")
 
 
 def check_sets(device: Device, minimum: int, **sets: Any) -> tuple[torch.device, list[Any]]:

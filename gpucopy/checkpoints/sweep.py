@@ -11,7 +11,7 @@ from gpucopy import __version__, team
 from gpucopy.checkpoints.finding import Checkpoint
 from gpucopy.checkpoints.loading import load_model, sample_pipeline
 from gpucopy.checkpoints.options import ModelOptions
-from gpucopy.errors import brief
+from gpucopy.errors import GpucopyError, brief
 from gpucopy.evaluation import page, summary
 from gpucopy.evaluation.reference import Reference
 from gpucopy.evaluation.report import Report
@@ -23,8 +23,13 @@ FORMAT, VERSION = "gpucopy-checkpoints", 1
 FIGURES = ["verdict", "copy_rate", "detection_limit", "ct", "modified_ct"]
 COLUMNS = ["checkpoint", "step", *FIGURES, "frechet_distance", "report", "error"]
 PIPELINE_BATCH = 64
+STAMP_FILE = "inputs.sha256"
 
 Row = dict[str, Any]
+
+
+class LostStepError(GpucopyError):
+    """One rank failed in the middle of shared work, so the job cannot go on to the next checkpoint."""
 
 
 def run_sweep(
@@ -34,23 +39,29 @@ def run_sweep(
     recipe = _recipe(reference, options)
     for checkpoint in checkpoints:
         row = dict.fromkeys(COLUMNS) | {"checkpoint": checkpoint.name, "step": checkpoint.step}
-        # The digest keeps apart names that differ only in the characters replaced.
-        folder = (
-            re.sub(r"[^\w=.-]", "_", checkpoint.name, flags=re.ASCII)[-100:] + "-" + text_digest(checkpoint.name)[:6]
-        )
+        folder, is_done = out / _folder_name(checkpoint), False
         try:
-            report = _report(checkpoint, reference, options, out / folder, text_digest(recipe + checkpoint.stamp()))
+            stamp = text_digest(recipe + checkpoint.stamp())
+            is_done = _is_done(folder, stamp)
+            report = Report.load(folder) if is_done else _evaluate(checkpoint, reference, options, folder, stamp)
+        except LostStepError:
+            raise
         except Exception as error:  # the user's own model code runs here; one failure must not lose the rest
             row["error"] = brief(error)
             tell(f"{checkpoint.name}: failed: {row['error']}")
         else:
             row |= {name: getattr(report, name) for name in FIGURES}
-            row |= {**(report.quality or {}), "report": f"{folder}/report.html"}
+            row |= {**(report.quality or {}), "report": f"{folder.name}/report.html"}
             tell(f"{checkpoint.name}: {report.verdict}, copy rate {summary.figures(report)[0][1]}")
         rows.append(row)
-        if team.rank() == 0:
+        if team.rank() == 0 and (not is_done or checkpoint is checkpoints[-1]):
             _write_summary(rows, out)
     return rows
+
+
+def _folder_name(checkpoint: Checkpoint) -> str:
+    """The digest keeps apart names that differ only in the characters replaced."""
+    return re.sub(r"[^\w=.-]", "_", checkpoint.name, flags=re.ASCII)[-100:] + "-" + text_digest(checkpoint.name)[:6]
 
 
 def _recipe(reference: Reference, options: ModelOptions) -> str:
@@ -63,23 +74,25 @@ def _recipe(reference: Reference, options: ModelOptions) -> str:
     return f"{__version__}:{real.hexdigest()}:{reference.settings}:{options}:{team.size()}"
 
 
-def _report(checkpoint: Checkpoint, reference: Reference, options: ModelOptions, folder: Path, stamp: str) -> Report:
-    done = folder / "inputs.sha256"
-    if all(team.gather_objects(done.exists() and done.read_text() == stamp and (folder / "report.html").exists())):
-        return Report.load(folder)
+def _is_done(folder: Path, stamp: str) -> bool:
+    done = folder / STAMP_FILE
+    return all(team.gather_objects(done.exists() and done.read_text() == stamp and (folder / "report.html").exists()))
+
+
+def _evaluate(checkpoint: Checkpoint, reference: Reference, options: ModelOptions, folder: Path, stamp: str) -> Report:
     samples = _samples(checkpoint, reference, options)
     try:
         report = reference.evaluate(samples)
     except RuntimeError as error:  # such as one GPU running out of memory in a shared search
         if team.size() > 1:
-            raise SystemExit(f"rank {team.rank()} has lost step with the others: {brief(error)}") from error
+            raise LostStepError(f"rank {team.rank()} has lost step with the others: {brief(error)}") from error
         raise
     writes = team.rank() == 0
     with team.failing_together():
         if writes:
-            done.unlink(missing_ok=True)
+            (folder / STAMP_FILE).unlink(missing_ok=True)
             report.save(folder)
-            write_files(folder, {done.name: stamp})
+            write_files(folder, {STAMP_FILE: stamp})
     return report
 
 

@@ -6,7 +6,8 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser
 from jsonargparse.typing import ClosedUnitInterval
@@ -26,6 +27,16 @@ _COMMANDS = {
     "embed": "Embed images into the cache, and optionally into a file.",
     "cache": "List or clear the cached features.",
     "demo": "Find planted copies among photographs that come with the installation.",
+}
+_KINDS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    ClosedUnitInterval: "a number from 0 to 1",
+    str: "text",
+    tuple: "two numbers",
+    list: "a list",
+    dict: "a mapping",
 }
 _SOURCE = "A folder, pattern, .npz, .npy, .zip, .tar or .parquet; see docs/data.md."
 
@@ -144,4 +155,23 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     try:
         return command, parser.parse_args(_normalise(arguments[1:], parser)).as_dict()
     except ArgumentError as error:
-        raise InputError(str(error)) from error
+        raise InputError(_reworded(str(error), parser)) from error
+
+
+def _reworded(message: str, parser: ArgumentParser) -> str:
+    """jsonargparse describes a wrong value by Python's types, over several lines."""
+    found = re.search(
+        r'key "(\w+)".*(?:Given value: |Got value: |Interval: )([^\n]*?)(?: does not conform|$)', message, re.S
+    )
+    action: Any = next((action for action in parser._actions if found and action.dest == found[1]), None)
+    if not found or not action:
+        return message
+    return f"--{found[1].replace('_', '-')} cannot be {found[2]}. It takes {_accepted(action._typehint)}."
+
+
+def _accepted(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return f"one of {', '.join(get_args(kind))}"
+    if get_origin(kind) in (Union, UnionType):
+        return ", or ".join(_accepted(each) for each in get_args(kind) if each is not NoneType)
+    return _KINDS.get(get_origin(kind) or kind, str(kind))

@@ -66,10 +66,11 @@ class RealSide:
 
 
 def assemble(samples: Embedded, real: RealSide) -> Report:
-    detector, found = real.find_copies(samples)
-    chance = closest(detector.matcher.chance)
+    # C_T first: its temporary copies are then gone before the largest index is built.
     ct = real.ct.test(samples.features) if real.ct else None
     modified = real.ct.modified_test(samples.features) if real.ct else None
+    detector, found = real.find_copies(samples)
+    chance = closest(detector.matcher.chance)
 
     pair = functools.partial(_pair, samples, real.train)
     copies = tuple(pair(copy.index, copy.source, copy.score, copy.by) for copy in found.copies)

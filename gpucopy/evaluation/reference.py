@@ -75,7 +75,8 @@ class Reference:
                 if data.first is not None and any(images.made_by is None for images in ready.values()):
                     widths[f"{role} (by {self.embedder.name})"] = self.embedder(data.first).shape[1]
         roles.check_same_backbone(**makers)
-        check_dimensions(**widths)
+        advice = "An (n, d) array counts as features, which must all come from one backbone. Reshape flattened images."
+        check_dimensions(advice, **widths)
 
     def _embed(self, opened: Reader | Embedded, minimum: int = MIN_SAMPLES) -> Embedded:
         if isinstance(opened, Reader):

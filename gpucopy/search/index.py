@@ -114,16 +114,14 @@ class Index:
 def _offer(screen: Screen, job: Job, pending: Tensor, offset: int, settle: Settle) -> Tensor:
     """Returns the queries that need a finer screen."""
     step = max(1, min(screen.block, screen.sizes.scores // (4 * job.k + screen.dimensions)))
-    blocks, left = list(screen.arrange(job, pending).tensor_split(-(-len(pending) // step))), []
-    while blocks:
-        positions = blocks.pop(0)
+    pending, count = screen.arrange(job, pending), -(-len(pending) // step)
+    left = torch.ones_like(pending, dtype=torch.bool)  # in one piece: small leftovers between tiles fragment the heap
+    for positions, crowded in zip(pending.tensor_split(count), left.tensor_split(count), strict=True):
         block = job.part(positions)
-        left.append(
-            positions[settle(_Block(positions, block.queries, screen.shard.rows, offset, screen.propose(block)))]
-        )
-        if 2 * len(left[-1]) > len(positions):  # this screen is too coarse for this data
+        crowded[:] = settle(_Block(positions, block.queries, screen.shard.rows, offset, screen.propose(block)))
+        if 2 * crowded.sum() > len(crowded):  # this screen is too coarse for this data
             break
-    return torch.cat(left + blocks)
+    return pending[left]
 
 
 def _improve(nearest: Neighbours, block: _Block) -> Tensor:

@@ -11,11 +11,11 @@ from gpucopy import hardware
 from gpucopy.search.margin import DiscountedMargin, Rounded
 from gpucopy.search.screens import Float32Screen, Job, Screen, Shard, round_rows, slabs
 from gpucopy.search.shortlist import Shortlist
-from gpucopy.search.subspace import cheapest_axes
+from gpucopy.search.subspace import cheapest_axes, pair_cost
 from gpucopy.search.tiles import Candidates, DenseTile, by_query, padded
 
 MAX_DIMENSIONS = 2**16  # or a product could overflow int32
-AS_FLOAT32 = 1.0, 0, torch.float32, "none", [], ""  # the output's scale, zero point and type, and no activation
+AS_FLOAT32: tuple = 1.0, 0, torch.float32, "none", [], ""  # the output's scale, zero point and type; no activation
 
 
 class _Slab(NamedTuple):
@@ -68,9 +68,10 @@ class Int8Screen(Screen):
         """By their largest coordinate, so that the queries in a block suit one scale."""
         if len(positions) <= self.block:
             return positions
-        parts = positions.split(max(1, self.sizes.values // self.dimensions))
-        peaks = [self._project(job.part(part).queries)[0].abs_().amax(1) for part in parts]
-        return positions[torch.cat(peaks).argsort()]
+        peaks, step = torch.empty_like(positions, dtype=torch.float32), max(1, self.sizes.values // self.dimensions)
+        for part, out in zip(positions.split(step), peaks.split(step), strict=True):
+            torch.amax(self._project(job.part(part).queries)[0].abs_(), 1, out=out)
+        return positions[peaks.argsort()]
 
     def propose(self, job: Job) -> Shortlist:
         projected, errors = self._project(job.queries)
@@ -79,23 +80,26 @@ class Int8Screen(Screen):
         rounded = _round(projected, errors, step, top + 1, torch.uint8)
         coarse, (moved, fine) = DiscountedMargin(rounded, self.dimensions), self.fine.prepare(job.queries)
         shortlist, waiting = Shortlist(fine, job.radii, job.k), []
-        limits = shortlist.limits(coarse)
+        limits, followed = shortlist.limits(coarse), torch.zeros_like(job.radii, dtype=torch.int64)
+        # A query with more pairs than this is cheaper to screen again in float32.
+        budget = self.width * self.dimensions // pair_cost(self.dimensions) + 12 * job.k + 8
         for start, *weights in self._slabs:
             scores = torch.ops.onednn.qlinear_pointwise(rounded.values, step, top + 1, *weights, *AS_FLOAT32)
             tile = DenseTile(scores, job.k or 1)
             if job.k and self._cap_loose_radii(shortlist, tile.open_groups(limits), moved, start, tile):
                 limits = shortlist.limits(coarse)
-            # Following up a pair costs about as much as 12,000 + 12 d float32 multiplications.
-            found = tile.below(limits, tile.width // (8 + 8000 // self.dimensions) + 8 * job.k + 8)
+            found = tile.below(limits, min(budget, tile.width // 4))
             del scores, tile  # so that the next ones can have their memory, which is in the cache
             waiting.append(found._replace(rows=found.rows + start))
             if sum(len(each.rows) for each in waiting) > self.PAIRS or start == self._slabs[-1].start:
-                self._refine(shortlist, Candidates.join(waiting), moved)
+                found = Candidates.join(waiting)
+                followed += found.queries.bincount(minlength=len(followed))
+                shortlist.crowded |= found.crowded | (followed > budget)
+                self._refine(shortlist, found, moved)
                 limits, waiting = shortlist.limits(coarse), []
         return shortlist
 
     def _refine(self, shortlist: Shortlist, found: Candidates, moved: Tensor) -> None:
-        shortlist.crowded |= found.crowded
         found = found._replace(scores=self.fine.pair_scores(moved, found.queries, found.rows))
         found = found.within(shortlist.limits(shortlist.margin))
         if shortlist.k and len(found.queries):

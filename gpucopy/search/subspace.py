@@ -12,6 +12,11 @@ SAMPLE, PILOTS = 2048, 48  # rows that the axes are fitted to, and queries that 
 WORTH_A_TRIAL = 2**25  # pairs, for each unit of the int8 product's speed-up
 
 
+def pair_cost(dimensions: int) -> int:
+    """Of finding one passing pair in a tile and scoring it again, in float32 multiplications."""
+    return 10 * (1000 + dimensions)
+
+
 def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
     """A (d, h) matrix that lengthens no vector, or None if screening in all d dimensions is as cheap."""
     (width, dimensions), count = shard.rows.shape, len(job.queries)
@@ -31,9 +36,7 @@ def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
     def cost(kept: int) -> float:
         """Of a pair, in int8 multiplications: the product, projecting, and following up the pairs that pass."""
         passing = float((torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, None]).float().mean())
-        return kept + int8_speedup() * (
-            kept * dimensions * (1 / count + 1 / width) + passing * 12 * (1000 + dimensions)
-        )
+        return kept + int8_speedup() * (kept * dimensions * (1 / count + 1 / width) + passing * pair_cost(dimensions))
 
     best = min(widths, key=cost)
     return _spread(axes[:, :best]) if cost(best) < 0.85 * dimensions else None

@@ -74,7 +74,7 @@ class CopyDetector:
     def _ball_rule(self) -> balls.BallRule | None:
         """The paper's per-ball rule, where it can be trusted: in few dimensions, if it clears the held-out data."""
         assert self._train.features is not None
-        index = self._index(self._train.features)
+        index = self.matcher.index_of(self._train.features) or self._index(self._train.features)
         dimension = balls.intrinsic_dimension(index, self._seed)
         if dimension > FEW_DIMENSIONS:
             return None

@@ -99,7 +99,8 @@ class Partition:
     def __init__(self, train: Tensor, heldout: Tensor, cells: int, seed: int, backend: str) -> None:
         self.centres = fit_centres(train, cells, seed)
         train_cells = assign(train, self.centres)
-        members = (train[train_cells == cell] for cell in range(cells))
+        self.train = train[train_cells.argsort(stable=True)]
+        members = self.train.split(train_cells.bincount(minlength=cells).tolist())
         self.indexes = [Index(rows, backend) if len(rows) else None for rows in members]
         self.heldout = Placed(heldout, self.centres, self.indexes)
 
@@ -159,7 +160,9 @@ class CTReference:
 
     @functools.cached_property
     def partition(self) -> Partition:
-        return Partition(self.train, self.heldout, *self._options)
+        partition = Partition(self.train, self.heldout, *self._options)
+        self.train = partition.train  # the same rows sorted by cell, so that only one copy is kept
+        return partition
 
     @exact_math()
     def test(self, generated: Tensor) -> CTResult:
@@ -169,9 +172,8 @@ class CTReference:
     def modified_test(self, generated: Tensor) -> CTResult:
         """With the roles of the training and generated sets swapped, in the same projection."""
         cells, seed, backend = self._options
-        return Partition(self.project(generated), self.heldout, min(cells, len(generated)), seed, backend).test(
-            self.train
-        )
+        swapped = Partition(self.project(generated), self.heldout, min(cells, len(generated)), seed, backend)
+        return swapped.test(self.train)
 
 
 def ct_test(

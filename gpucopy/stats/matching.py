@@ -89,6 +89,11 @@ class Matcher:
             self.chance = {view: self._score(view, _past_twins(near)) for view, near in found.items()}
         self.train_per_decoy = self._train.count / self._decoys.count if self._decoys else None
 
+    def index_of(self, features: Tensor) -> Index | None:
+        """The index that is already built, if it holds just these features."""
+        index = self._train.features
+        return index if index and index.database is features else None
+
     def _search_others(self, rows: Tensor) -> dict[str, Neighbours]:
         found = self._train.search(_select(self._train_views, rows), NEIGHBOURS + 1)
         return {view: leave_out(near, rows.to(self._device)) for view, near in found.items()}
