@@ -1,15 +1,18 @@
 """Does half precision move the results? python benchmarks/precision.py --help.
 
-On a CPU without bfloat16 instructions, products take bfloat16 operands, are summed in float32 and rounded once, as
-those instructions do it. torch's own fallback is eight times slower.
+On a CPU without instructions for it, products take half-precision operands, are summed in float32 and rounded once,
+as such instructions do it. torch's own fallback is seven times slower.
 """
 
 import argparse
 import contextlib
+import tempfile
+from pathlib import Path
 
+import timm
 import torch
 from timing import Results, machine
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 import gpucopy
@@ -17,41 +20,52 @@ from gpucopy.hardware import network_dtype, pick_device
 from gpucopy.settings import ROLES
 
 
-class EmulatedBfloat16(TorchFunctionMode):
+class Emulated(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
-        if function is linear:
-            return linear(*(each.float() for each in arguments)).to(arguments[0].dtype)
+        if function in (linear, conv2d):
+            widened = (each.float() if isinstance(each, torch.Tensor) else each for each in arguments)
+            return function(*widened).to(arguments[0].dtype)
         if function is scaled_dot_product_attention:
-            queries, keys, values = (each.float() for each in arguments)
+            (queries, keys, values), half = (each.float() for each in arguments), arguments[0].dtype
             weights = (queries / queries.shape[-1] ** 0.5 @ keys.mT).softmax(-1)
-            return (weights.bfloat16().float() @ values).bfloat16()
+            return (weights.to(half).float() @ values).to(half)
         return function(*arguments, **options or {})
 
 
-def main():
+def imagenet_inception(folder):
+    """torchvision's trained weights fit the FID network, for where its own cannot be downloaded."""
+    trained = timm.create_model("inception_v3.tv_in1k", pretrained=True, num_classes=1008)
+    torch.save(trained.state_dict(), path := Path(folder, "inception.pt"))
+    return path
+
+
+def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
     for role in ROLES:
         parser.add_argument(f"--{role}", required=True)
-    parser.add_argument("--weights", help="DINOv2-small's weights; by default they are downloaded")
+    parser.add_argument("--backbone", default="dinov2-small")
+    parser.add_argument("--weights", help="a file, or 'imagenet' for Inception; by default they are downloaded")
+    parser.add_argument("--half", default="bfloat16", choices=["bfloat16", "float16"])
     parser.add_argument("--out", default="runs/precision.json")
     arguments, device = parser.parse_args(), pick_device()
-    emulated = network_dtype(device) == torch.float32
+    weights = imagenet_inception(scratch) if arguments.weights == "imagenet" else arguments.weights
+    emulated = device.type == "cpu" and network_dtype(device) != getattr(torch, arguments.half)
     results = Results(arguments.out, machine=machine(device.type), emulated=emulated)
 
-    def embed(**options):
-        return {role: gpucopy.embed(getattr(arguments, role), weights=arguments.weights, **options) for role in ROLES}
+    def embed(precision, **options):
+        embedder = gpucopy.Embedder(arguments.backbone, weights=weights, precision=precision)
+        return {role: gpucopy.embed(getattr(arguments, role), embedder, **options) for role in ROLES}
 
-    full = embed(precision="float32")
-    with EmulatedBfloat16() if emulated else contextlib.nullcontext():
-        half = embed(precision="bfloat16" if emulated else "auto", cache=False)
-    for name, sets in ("float32", full), ("half", half):
+    full = embed("float32")
+    with Emulated() if emulated else contextlib.nullcontext():
+        half = embed(arguments.half, cache=False)
+    for name, sets in ("float32", full), (arguments.half, half):
         row = {f"C_T, seed {seed}": gpucopy.ct_test(**sets, seed=seed).statistic for seed in range(3)}
-        row["Fréchet distance"] = gpucopy.frechet_distance(sets["generated"], real=sets["train"])
-        row["features moved by"] = float(
-            ((sets["train"] - full["train"]).norm(dim=1) / full["train"].norm(dim=1)).mean()
-        )
-        results.add(name, row)
+        row["Fréchet distance"] = f"{gpucopy.frechet_distance(sets['generated'], real=sets['train']):.3f}"
+        moved = (sets["train"] - full["train"]).norm(dim=1) / full["train"].norm(dim=1)
+        results.add(name, row | {"features moved by": float(moved.mean())})
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

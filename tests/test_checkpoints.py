@@ -117,6 +117,18 @@ def test_resumes_and_notices_changes(run, monkeypatch):
     assert loaded[3:] == ["1.pt", "1.pt", "2.pt"]
 
 
+def test_a_rank_that_loses_step_stops_the_sweep_with_an_error(run, monkeypatch, capsys):
+    def fail(*_):
+        monkeypatch.setattr(sweep.team, "size", lambda: 2)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(gpucopy.Reference, "evaluate", fail)
+    for step in 1, 2:
+        np.save(f"run/{step}.npy", FRESH[:100])
+    assert run()[0] == 2
+    assert "has lost step with the others: out of memory" in capsys.readouterr().err
+
+
 def test_ready_samples(run):
     np.save("run/epoch-2.npy", FRESH[:100])
     np.save("run/epoch-10.npy", torch.cat([TRAIN[:50], FRESH[:50]]))

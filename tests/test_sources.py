@@ -198,6 +198,15 @@ def test_torchvision_data_set_by_name(tmp_path):
     assert torch.equal(embed(f"torchvision:MNIST:test:{tmp_path}"), embed(grey))
 
 
+def test_hugging_face_data_set_by_name(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    for split, images in ("train", IMAGES[:9]), ("test", IMAGES[9:14]):
+        write_folder(tmp_path / "set" / split, images, "{:02}.png")
+    assert torch.equal(embed(f"hf:{tmp_path / 'set'}:test"), as_pixels(IMAGES[9:14]))
+
+
 def test_ordinary_files(tmp_path):
     colour, grey = Image.fromarray(IMAGES[0]), IMAGES[0, :, :, 0]
     palette, orientation = colour.quantize(), Image.Exif()

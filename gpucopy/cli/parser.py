@@ -160,9 +160,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
 
 def _reworded(message: str, parser: ArgumentParser) -> str:
     """jsonargparse describes a wrong value by Python's types, over several lines."""
-    found = re.search(
-        r'key "(\w+)".*(?:Given value: |Got value: |Interval: )([^\n]*?)(?: does not conform|$)', message, re.S
-    )
+    found = re.search(r'key "(\w+)".*(?:value|Interval|float): ([^\n]*?)(?: does not conform|$)', message, re.S)
     action: Any = next((action for action in parser._actions if found and action.dest == found[1]), None)
     if not found or not action:
         return message
