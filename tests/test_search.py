@@ -171,6 +171,7 @@ def test_margins_bracket_every_pair(kind, stand_in, device, request, monkeypatch
     """The proof itself: a row is listed at its own distance, and is never certified inside a smaller ball."""
     if stand_in:
         request.getfixturevalue(stand_in)
+    monkeypatch.setattr(int8, "pair_cost", lambda _: 1)  # with the next, so that no query counts as crowded
     for tile in DenseTile, GroupTile:
         monkeypatch.setattr(tile, "below", lambda self, limits, _, below=tile.below: below(self, limits, 10**6))
     device = torch.device("cpu") if stand_in else device
@@ -248,6 +249,31 @@ def test_ball_tests_match_float64(kind, rank, small_tiles, device):
         torch.from_numpy(centres), torch.from_numpy(radii), lambda i, j: np.add.at(seen, (i.cpu(), j.cpu()), 1)
     )
     np.testing.assert_array_equal(seen, distances <= radii[:, None])
+
+
+@pytest.mark.parametrize("clusters", [30, 100, 300])
+def test_queries_that_are_crowded_only_over_several_slabs(clusters, device):
+    rng = np.random.default_rng(0)
+    points = rng.standard_normal((clusters, 64))[rng.integers(0, clusters, 40_256)] + rng.normal(0, 1e-2, (40_256, 64))
+    assert_exact(*np.split(points.astype(np.float32), [256]), 1, "auto", device)
+
+
+@pytest.mark.parametrize("members", [30, 100, 300])
+def test_balls_that_are_crowded_only_over_several_slabs(members, device):
+    centres, database = awkward("plain", 256, 40_000, 64)
+    radii = np.sort(cdist(centres, database), 1)[:, members - 1 : members + 1].mean(1)
+    radii[0] *= -1
+    balls = []
+    Index(torch.from_numpy(database).to(device)).visit_balls(
+        torch.from_numpy(centres), torch.from_numpy(radii), lambda found, _: balls.append(found)
+    )
+    assert torch.cat(balls).bincount().tolist() == [0] + [members] * 255
+
+
+def test_many_dimensions_with_a_small_offset_need_no_float64(screens_used):
+    queries, database = torch.rand(1040, 4096, generator=torch.Generator().manual_seed(0)).add(0.3).split([40, 1000])
+    gpucopy.knn(queries, database, 5, device="cpu")
+    assert [type(screen) for screen in screens_used] == [screens.Float32Screen]
 
 
 def test_search_others_leaves_each_row_out(device):

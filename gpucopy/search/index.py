@@ -20,6 +20,7 @@ from gpucopy.search.shortlist import Shortlist
 from gpucopy.search.tiles import by_query
 
 FLOAT32_MAGNITUDE = 1e14  # larger values could overflow float32 scores
+TOLERABLE_OFFSET = 6000  # d × ‖x‖² / ‖x − centre‖², above which rows are centred for float32
 
 
 class Neighbours(NamedTuple):
@@ -52,16 +53,18 @@ class Index:
         # A median, so that outliers do not drag the centre away from the bulk.
         sample = database[:: -(-len(database) // 17)].to(self.device)
         centre = sample.sort(0).values[len(sample) // 2]
-        is_offset = bool((3 * vector_norm(sample - centre, dim=1) < vector_norm(centre)).sum() > len(sample) // 2)
+        # A float32 score errs in proportion to d and to the points' squared norms.
+        spreads = vector_norm(sample - centre, dim=1) * max(0, TOLERABLE_OFFSET / (len(centre) + 32) - 1) ** 0.5
+        is_offset = bool((spreads < vector_norm(centre)).sum() > len(sample) // 2)
         self._whole = Shard(database, vector_norm(database, dim=1), centre, is_offset)
         self.suits_float32 = float(self._whole.norms.amax()) <= FLOAT32_MAGNITUDE  # and is finite
-        self._screens: dict[int, Screen] = {}  # by the shard's first row
+        self._screens: dict[tuple[int, type[Screen]], Screen] = {}  # by the shard's first row
 
     @exact_math()
     def search(self, queries: Tensor, k: int, within: Tensor | None = None) -> Neighbours:
         """Each query's k nearest rows in order, ties to the lower index, with float64 distances.
 
-        Rows beyond a query's radius in `within` are not sought: that radius stands in their place.
+        Rows at or beyond a query's radius in `within` are not sought: that radius stands in their place.
         """
         mine = team.share(len(queries))
         queries = queries[mine]
@@ -82,7 +85,8 @@ class Index:
     @exact_math()
     def visit_balls(self, centres: Tensor, radii: Tensor, visit: Callable[[Tensor, Tensor], object]) -> None:
         """Call `visit(balls, rows)` on batches of pairs, until it has seen every row in every closed ball once."""
-        self._sweep(Job(centres, radii.to(self.device, torch.float64), 0), functools.partial(_test_balls, visit))
+        radii = radii.to(self.device, torch.float64)
+        self._sweep(Job(centres, radii.where(radii >= 0, torch.nan), 0), functools.partial(_test_balls, visit))
 
     def _sweep(self, job: Job, settle: Settle) -> None:
         """Offer every query and shard to `settle`, through ever finer screens."""
@@ -100,15 +104,15 @@ class Index:
             shard, pending = self._whole.part(rows.start, rows.stop, self.device), order
             for kind in kinds:
                 if len(pending):
-                    screen = self._screens.get(rows.start)
-                    screen = screen if type(screen) is kind else kind(shard, job)
-                    # Screens of a large, offset database hold centred copies, which would double its memory.
-                    if resident and kind is kinds[0] and (len(shards) == 1 or not shard.is_offset):
-                        self._screens[rows.start] = screen
+                    screen = self._screens.get((rows.start, kind)) or kind(shard, job)
+                    if resident and kind is kinds[0] and (len(shards) == 1 or not screen.copies_rows):
+                        self._screens[rows.start, kind] = screen
                     pending = _offer(screen, job, pending, rows.start, settle)
-            for piece in slabs(len(shard.rows), sizes.slab) if len(pending) else ():
-                last_resort = Float64Screen(shard.part(piece.start, piece.stop, self.device), job)
-                _offer(last_resort, job, pending, rows.start + piece.start, settle)
+            # In pieces, as the last resort copies its rows in float64.
+            for piece in slabs(len(shard.rows), min(sizes.slab, sizes.shard // 32 // dimensions + 1)):
+                if len(pending):
+                    part = shard.part(piece.start, piece.stop, self.device)
+                    _offer(Float64Screen(part, job), job, pending, rows.start + piece.start, settle)
 
 
 def _offer(screen: Screen, job: Job, pending: Tensor, offset: int, settle: Settle) -> Tensor:

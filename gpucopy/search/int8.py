@@ -38,6 +38,7 @@ class Int8Screen(Screen):
     def __init__(self, shard: Shard, job: Job) -> None:
         super().__init__(shard, job)
         self.fine, self.axes = Float32Screen(shard, job), cheapest_axes(shard, job)
+        self.copies_rows = self.fine.copies_rows
         self._slabs = [self._pack(rows) for rows in slabs(self.width, self.sizes.slab)]
 
     def _pack(self, rows: slice) -> _Slab:
@@ -82,7 +83,7 @@ class Int8Screen(Screen):
         shortlist, waiting = Shortlist(fine, job.radii, job.k), []
         limits, followed = shortlist.limits(coarse), torch.zeros_like(job.radii, dtype=torch.int64)
         # A query with more pairs than this is cheaper to screen again in float32.
-        budget = self.width * self.dimensions // pair_cost(self.dimensions) + 12 * job.k + 8
+        budget = self.width * self.dimensions // pair_cost(self.dimensions) + 12 * job.k + 48
         for start, *weights in self._slabs:
             scores = torch.ops.onednn.qlinear_pointwise(rounded.values, step, top + 1, *weights, *AS_FLOAT32)
             tile = DenseTile(scores, job.k or 1)

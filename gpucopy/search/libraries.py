@@ -74,7 +74,7 @@ class FaissScreen(LibraryScreen):
     def __init__(self, shard: Shard, job: Job) -> None:
         super().__init__(shard, job)
         faiss = import_faiss(self.values.device)
-        self.index = faiss.IndexFlatL2(self.dimensions)
+        self.index, self.copies_rows = faiss.IndexFlatL2(self.dimensions), True
         if self.values.is_cuda:
             self.index = faiss.index_cpu_to_gpu(_faiss_resources(), self.values.device.index, self.index)
         # Host arrays: faiss.contrib.torch_utils would patch FAISS for the whole process.

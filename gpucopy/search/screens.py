@@ -43,6 +43,8 @@ class Job(NamedTuple):
 
 
 class Screen(ABC):
+    copies_rows = False  # at their full size
+
     def __init__(self, shard: Shard, job: Job) -> None:
         self.shard, self.sizes = shard, tiling(shard.rows.device)
         self.width, self.dimensions = shard.rows.shape
@@ -50,7 +52,7 @@ class Screen(ABC):
     @property
     def block(self) -> int:
         """How many queries to take at once."""
-        return self.sizes.scores // min(self.width, self.sizes.slab)
+        return self.sizes.scores // padded(min(self.width, self.sizes.slab))
 
     def arrange(self, job: Job, positions: Tensor) -> Tensor:
         """The order in which to take these queries."""
@@ -108,7 +110,8 @@ class Float32Screen(FineScreen):
     def __init__(self, shard: Shard, job: Job) -> None:
         super().__init__(shard, job)
         self.values = self._moved(shard.rows)
-        self.squares = (shard.norms if self.values is shard.rows else vector_norm(self.values, dim=1)).square()
+        self.copies_rows = self.values is not shard.rows
+        self.squares = (vector_norm(self.values, dim=1) if self.copies_rows else shard.norms).square()
 
     def _moved(self, points: Tensor) -> Tensor:
         return self.shard.centred(points, self.dtype) if self.shard.is_offset else points.to(self.dtype)

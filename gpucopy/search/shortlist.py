@@ -35,4 +35,4 @@ class Shortlist:
 
     def candidates(self) -> Candidates:
         limits = self.limits(self.margin)
-        return Candidates.join([part.within(limits) for part in self._parts])
+        return Candidates.join([part.within(limits) for part in self._parts])._replace(crowded=self.crowded)

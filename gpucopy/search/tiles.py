@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 FAN = 8  # members of a group in a dense tile
-PADDING = 256  # a dense tile's width is a multiple of this; the spare columns score infinity
 
 
 class Candidates(NamedTuple):
@@ -45,7 +44,9 @@ class Tile(Protocol):
 
 
 def padded(width: int) -> int:
-    return -(-width // PADDING) * PADDING
+    """The width of a dense tile, which its groups divide. The spare columns score infinity."""
+    step = 256 if width > 256 else FAN
+    return -(-width // step) * step
 
 
 def by_query(queries: Tensor, *columns: tuple[Tensor, float]) -> tuple[Tensor, list[Tensor]]:
