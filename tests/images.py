@@ -1,5 +1,7 @@
 """Small seeded data for the tests."""
 
+import struct
+
 import numpy as np
 import torch
 from PIL import Image
@@ -24,6 +26,14 @@ def write_folder(folder, images, pattern="{}.png"):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path)
     return folder
+
+
+def write_mnist(root, grey):
+    """Where torchvision looks for it."""
+    (raw := root / "MNIST" / "raw").mkdir(parents=True, exist_ok=True)
+    for split in "train", "t10k":
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, *grey.shape) + grey.tobytes())
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, len(grey)) + bytes(len(grey)))
 
 
 def as_pixels(images):

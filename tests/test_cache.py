@@ -11,7 +11,7 @@ from PIL import Image
 import gpucopy
 from gpucopy.cli import main
 from gpucopy.images import cache, pipeline
-from tests.images import as_pixels, scenes, write_folder
+from tests.images import as_pixels, scenes, write_folder, write_mnist
 
 IMAGES = scenes(40)
 
@@ -117,3 +117,28 @@ def test_embed_and_cache_commands(tmp_path, capsys):
     main(["cache", "--clear"])
     assert "images.npy" in capsys.readouterr().out
     assert [path.name for path in cache.cache_folder().iterdir()] == ["not ours"]
+
+
+def test_patterns_with_the_same_file_names_keep_their_own_shards(embed, tmp_path_factory):
+    patterns = [f"{tmp_path_factory.mktemp(name)}/*.npy" for name in "ab"]
+    for pattern, images in zip(patterns, np.split(IMAGES, 2), strict=True):
+        np.save(pattern.replace("*", "0"), images)
+    assert [embed(pattern)[1] for pattern in patterns * 2] == [2, 2, 0, 0]
+
+
+def test_a_saved_hugging_face_data_set(embed, tmp_path_factory):
+    datasets, folder = pytest.importorskip("datasets"), tmp_path_factory.mktemp("saved")
+    for images in IMAGES[:20], IMAGES[20:]:
+        datasets.Dataset.from_dict({"image": list(map(Image.fromarray, images))}).save_to_disk(folder)
+        (first, computed), (second, recomputed) = embed(folder), embed(folder)
+        assert (computed, recomputed) == (2, 0)
+        assert torch.equal(first, second) and torch.equal(first, as_pixels(images))
+
+
+def test_a_torchvision_data_set_by_name(embed, tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    for grey in IMAGES[:20, ..., 0], IMAGES[20:, ..., 0]:
+        write_mnist(root, grey)
+        (first, computed), (second, recomputed) = (embed(f"torchvision:MNIST:test:{root}") for _ in range(2))
+        assert (computed, recomputed) == (2, 0)
+        assert torch.equal(first, second) and torch.equal(first, embed(grey)[0])

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 import gpucopy
 from gpucopy.checkpoints import sweep
+from gpucopy.checkpoints.finding import find_checkpoints
+from gpucopy.checkpoints.options import ModelOptions
 from gpucopy.cli import main
 from tests.toy import FRESH, HELDOUT, TRAIN, Toy, ValidatingToy
 
@@ -127,6 +129,72 @@ def test_a_rank_that_loses_step_stops_the_sweep_with_an_error(run, monkeypatch, 
         np.save(f"run/{step}.npy", FRESH[:100])
     assert run()[0] == 2
     assert "has lost step with the others: out of memory" in capsys.readouterr().err
+
+
+class Configured(pl.LightningModule):
+    """Takes a config, builds its layers late, keeps its average beside the weights and leaves some of those out."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.strict_loading = False
+
+    def configure_model(self):
+        self.toy = Toy(0.0)
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["toy.share"] = checkpoint["average"] * self.hparams.gain
+
+    def sample(self, count):
+        return self.toy.sample(count)
+
+
+def test_a_lightning_checkpoint_loads_as_lightning_loads_it(run):
+    saved = {"hyper_parameters": {"gain": 2}, "hparams_name": "config", "pytorch-lightning_version": pl.__version__}
+    torch.save(saved | {"state_dict": {"toy.share": torch.tensor(0.0)}, "average": torch.tensor(0.2)}, "run/1.ckpt")
+    assert Configured.load_from_checkpoint("run/1.ckpt").toy.share.item() == pytest.approx(0.4)
+    assert run("--model", "tests.test_checkpoints.Configured")[1][0]["copy_rate"] == 0.4
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"ckpt_1000_fid12.5": 1000, "ckpt_2000_fid9.1": 2000},
+        {"unet256_500_fp16": 500, "unet256_5k_fp16": 5000, "unet256_last_fp16": None},
+        {"256x256_900": 900, "256x256_1000": 1000},
+        {"run2/model-70": 70, "run2/last-v1": None},
+        {"v2_3000_cfg7": 3000},
+        {"checkpoint-9/model": 9, "checkpoint-10/model": 10},
+    ],
+)
+def test_steps_in_names(steps, tmp_path):
+    for name in steps:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.pt").touch()
+    found = find_checkpoints([str(tmp_path)], ModelOptions(model="any"), Path("out"))
+    assert [(each.name.removesuffix(".pt"), each.step) for each in found] == list(steps.items())
+
+
+def test_every_kind_of_archive_is_a_sample_set(tmp_path):
+    files = [tmp_path / name for name in ("1.NPZ", "2.tar.gz", "3.tgz", "4.parquet")]
+    for file in files:
+        file.touch()
+    for runs in [tmp_path], files:
+        found = find_checkpoints(list(map(str, runs)), ModelOptions(), Path("out"))
+        assert [(each.location, each.step) for each in found] == [(str(file), n) for n, file in enumerate(files, 1)]
+
+
+def test_a_reports_notes_reach_the_terminal_and_the_page(run, capsys):
+    np.save("run/1.npy", HELDOUT[:100])
+    assert "swapped" in run(heldout=True)[1][0]["notes"]
+    assert "swapped" in capsys.readouterr().out
+    assert "swapped" in Path("gpucopy-checkpoints/index.html").read_text()
+
+
+def test_real_data_is_checked_before_any_sampling(run):
+    np.save("heldout.npy", TRAIN[:100])
+    torch.save(weights(0.2), "run/1.pt")
+    assert run(*MODEL, heldout=True) == (2, [])
 
 
 def test_ready_samples(run):

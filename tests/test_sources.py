@@ -19,8 +19,9 @@ from torchvision import datasets, transforms
 
 import gpucopy
 from gpucopy.errors import InputError
+from gpucopy.images import reader
 from gpucopy.images.pipeline import embed_set
-from tests.images import as_pixels, scenes, write_folder
+from tests.images import as_pixels, scenes, write_folder, write_mnist
 
 IMAGES = scenes(37)
 NCHW = torch.from_numpy(IMAGES).permute(0, 3, 1, 2).contiguous()
@@ -190,11 +191,7 @@ def test_a_samplers_subset_is_kept_and_its_generator_is_not_used():
 
 
 def test_torchvision_data_set_by_name(tmp_path):
-    grey, raw = IMAGES[..., 0], tmp_path / "MNIST" / "raw"
-    raw.mkdir(parents=True)
-    for split in "train", "t10k":
-        (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, *grey.shape) + grey.tobytes())
-        (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, len(grey)) + bytes(len(grey)))
+    write_mnist(tmp_path, grey := IMAGES[..., 0])
     assert torch.equal(embed(f"torchvision:MNIST:test:{tmp_path}"), embed(grey))
 
 
@@ -205,6 +202,62 @@ def test_hugging_face_data_set_by_name(tmp_path, monkeypatch):
     for split, images in ("train", IMAGES[:9]), ("test", IMAGES[9:14]):
         write_folder(tmp_path / "set" / split, images, "{:02}.png")
     assert torch.equal(embed(f"hf:{tmp_path / 'set'}:test"), as_pixels(IMAGES[9:14]))
+
+
+@pytest.mark.parametrize("count", [33, 35, 36])
+def test_a_last_batch_of_grey_images_is_not_one_colour_image(count):
+    grey = NCHW[:count, 0]
+    assert torch.equal(embed(DataLoader(TensorDataset(grey), 16)), embed(grey))
+    assert torch.equal(embed(DataLoader(TensorDataset(grey, grey), 16)), embed(grey))
+    with pytest.raises(InputError, match="four grey images or one with alpha"):
+        embed(iter(grey.split(4)))
+
+
+class Damaged(Listed):
+    def __getitem__(self, index):
+        if index == 20:
+            raise OSError("image file is truncated")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loaders_corrupt_image_is_named_or_skipped(workers):
+    loader = DataLoader(Damaged(NCHW), 8, num_workers=workers)
+    with pytest.raises(InputError, match="#20 cannot be read: image file is truncated"):
+        embed(loader)
+    with pytest.warns(match="#20"):
+        assert torch.equal(embed(loader, skip_corrupt=True), as_pixels(np.delete(IMAGES, 20, 0)))
+
+
+@pytest.mark.parametrize(
+    ("names", "mixed"),
+    [
+        (["train/0", "test/0"], True),
+        (["cifar-train-0", "cifar-validation-0"], True),
+        (["test_run-train-0", "test_run-train-1"], False),
+        (["latest-0", "constraint-1"], False),
+    ],
+)
+def test_shards_of_several_splits_are_not_merged(names, mixed, tmp_path):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, IMAGES)
+    if mixed:
+        with pytest.raises(InputError, match="several splits"):
+            embed(tmp_path)
+    else:
+        assert len(embed(tmp_path)) == 2 * len(IMAGES)
+
+
+@pytest.mark.parametrize("form", ["folder", "Dataset"])
+def test_a_small_first_image_does_not_let_large_ones_pile_up(form, tmp_path, monkeypatch):
+    images, sizes, decode = [IMAGES[0], *scenes(30, side=256)], [], reader.decode
+    monkeypatch.setattr(reader, "JOB_PIXELS", 2**18)
+    monkeypatch.setattr(reader, "decode", lambda raws, reading: sizes.append(len(raws)) or decode(raws, reading))
+    source = write_folder(tmp_path, images) if form == "folder" else Listed(map(Image.fromarray, images))
+    features = embed(source)
+    assert max(sizes) <= 4
+    assert torch.equal(features, torch.cat([embed(image[None]) for image in images]))
 
 
 def test_ordinary_files(tmp_path):

@@ -1,5 +1,6 @@
 """Turns a checkpoint into a model that can be sampled. No pickled code runs unless the user allows it."""
 
+import inspect
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,11 +37,24 @@ def _load_module(path: Path, _kind: str, options: ModelOptions) -> nn.Module:
             "it is damaged, or holds pickled objects, which can run code. If you trust it, set allow_pickle."
         ) from error
     saved = saved.state_dict() if isinstance(saved, nn.Module) else saved
-    # LightningCLI adds keys such as _instantiator, which name code to import.
-    arguments = {name: x for name, x in dict(saved.get("hyper_parameters", {})).items() if not name.startswith("_")}
-    model = import_named(options.model or "", "model")(**arguments | options.model_args)
-    model.load_state_dict(_fit_keys(_choose_weights(saved, options), list(model.state_dict())))
+    kind = import_named(options.model or "", "model")
+    model = kind(**_saved_arguments(saved, kind) | options.model_args)
+    # The steps of Lightning's load_from_checkpoint, which cannot choose among weights or rename keys.
+    if "pytorch-lightning_version" in saved and hasattr(model, "on_load_checkpoint"):
+        model.configure_model()
+        model.on_load_checkpoint(saved)
+    strict = getattr(model, "strict_loading", True)
+    model.load_state_dict(_fit_keys(_choose_weights(saved, options), list(model.state_dict()), strict), strict=strict)
     return model
+
+
+def _saved_arguments(saved: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    values, accepted = saved.get("hyper_parameters", {}), inspect.signature(kind).parameters
+    takes_any = {name for name, each in accepted.items() if each.kind == each.VAR_KEYWORD}
+    if saved.get("hparams_name") in accepted.keys() - takes_any:  # they were one argument, such as a config
+        return {saved["hparams_name"]: values}
+    # LightningCLI adds keys such as _instantiator, which name code to import.
+    return {name: x for name, x in dict(values).items() if not name.startswith("_") and (takes_any or name in accepted)}
 
 
 def _choose_weights(saved: Mapping[str, Any], options: ModelOptions) -> Mapping[str, Tensor]:
@@ -51,7 +65,7 @@ def _choose_weights(saved: Mapping[str, Any], options: ModelOptions) -> Mapping[
     return chosen.state_dict() if isinstance(chosen, nn.Module) else chosen
 
 
-def _fit_keys(weights: Mapping[str, Tensor], expected: list[str]) -> dict[str, Tensor]:
+def _fit_keys(weights: Mapping[str, Tensor], expected: list[str], strict: bool) -> dict[str, Tensor]:
     """Rename past torch.compile's `_orig_mod.`, anywhere in a key on either side, and past wrapping modules."""
     names = {name.replace("_orig_mod.", ""): name for name in expected}
     found = {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()}
@@ -59,12 +73,12 @@ def _fit_keys(weights: Mapping[str, Tensor], expected: list[str]) -> dict[str, T
         inner = {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
         if inner and not found.keys() & names.keys():
             found = inner
-    if found.keys() != names.keys():
+    if found.keys() != names.keys() and (strict or not found.keys() & names.keys()):
         missing, unexpected = sorted(names.keys() - found.keys()), sorted(found.keys() - names.keys())
         raise InputError(
             f"its keys do not match the model's. Missing: {_some(missing)}. Unexpected: {_some(unexpected)}."
         )
-    return {names[name]: tensor for name, tensor in found.items()}
+    return {names[name]: tensor for name, tensor in found.items() if name in names}
 
 
 def _some(names: list[str]) -> str:

@@ -21,7 +21,7 @@ from gpucopy.storage import text_digest, to_csv, to_json, write_files
 
 FORMAT, VERSION = "gpucopy-checkpoints", 1
 FIGURES = ["verdict", "copy_rate", "detection_limit", "ct", "modified_ct"]
-COLUMNS = ["checkpoint", "step", *FIGURES, "frechet_distance", "report", "error"]
+COLUMNS = ["checkpoint", "step", *FIGURES, "frechet_distance", "report", "error", "notes"]
 PIPELINE_BATCH = 64
 STAMP_FILE = "inputs.sha256"
 
@@ -36,7 +36,8 @@ def run_sweep(
     checkpoints: list[Checkpoint], reference: Reference, options: ModelOptions, out: Path, tell: Callable[[str], None]
 ) -> list[Row]:
     rows: list[Row] = []
-    recipe = _recipe(reference, options)
+    recipe, told = _recipe(reference, options), set[str]()
+    reference.real_side.prepare()  # a mistake in the real data must not wait for the sampling
     for checkpoint in checkpoints:
         row = dict.fromkeys(COLUMNS) | {"checkpoint": checkpoint.name, "step": checkpoint.step}
         folder, is_done = out / _folder_name(checkpoint), False
@@ -51,8 +52,16 @@ def run_sweep(
             tell(f"{checkpoint.name}: failed: {row['error']}")
         else:
             row |= {name: getattr(report, name) for name in FIGURES}
-            row |= {**(report.quality or {}), "report": f"{folder.name}/report.html"}
+            row |= {
+                **(report.quality or {}),
+                "report": f"{folder.name}/report.html",
+                "notes": " ".join(report.notes) or None,
+            }
             tell(f"{checkpoint.name}: {report.verdict}, copy rate {summary.figures(report)[0][1]}")
+            for note in report.notes:
+                if note not in told:
+                    tell(f"  Note: {note}")
+            told.update(report.notes)
         rows.append(row)
         if team.rank() == 0 and (not is_done or checkpoint is checkpoints[-1]):
             _write_summary(rows, out)

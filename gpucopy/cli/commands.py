@@ -45,7 +45,9 @@ def _writable(folder: str) -> Path:
     return Path(folder)
 
 
-def _release_check(rate: float, limit: float | None) -> int:
+def _release_check(rate: float, detection_limit: float, limit: float | None) -> int:
+    if limit and not rate and detection_limit > limit:
+        _say(f"Note: these sample sizes cannot show a rate below {percent(detection_limit)}.")
     if limit is None or rate <= limit:
         return 0
     _say(f"The copy rate, {percent(rate)}, is above the limit of {percent(limit)}.")
@@ -64,9 +66,7 @@ def _evaluate(generated: Any, train: Any, heldout: Any, options: Options) -> gpu
 
 def evaluate(options: Options) -> int:
     report = _evaluate(options["generated"], options["train"], options["heldout"], options)
-    if options["fail_above"] is not None and not report.copies and report.detection_limit > options["fail_above"] > 0:
-        _say(f"Note: these sample sizes cannot show a rate below {percent(report.detection_limit)}.")
-    return _release_check(report.copy_rate, options["fail_above"])
+    return _release_check(report.copy_rate, report.detection_limit, options["fail_above"])
 
 
 def demo(options: Options) -> int:
@@ -91,7 +91,7 @@ def checkpoints(options: Options) -> int:
     check_whole("num_samples", model.num_samples, MIN_SAMPLES)
     if model.model:
         import_named(model.model, "model")
-    found = find_checkpoints(options["run"], bool(model.model), out)
+    found = find_checkpoints(options["run"], model, out)
     roles = {role: options[role] for role in ("train", "heldout")}
     rows = run_sweep(
         found, gpucopy.Reference(**roles, backbone=options["backbone"], **vars(settings)), model, out, _say
@@ -99,7 +99,8 @@ def checkpoints(options: Options) -> int:
     _say(f"Open {out / 'index.html'} to see the curves.")
     if failed := [row["checkpoint"] for row in rows if row["error"]]:
         raise InputError(f"{len(failed)} of {len(rows)} checkpoints could not be evaluated, first {failed[0]}")
-    return _release_check(max(row["copy_rate"] for row in rows), options["fail_above"])
+    rate, detection_limit = (max(row[name] for row in rows) for name in ("copy_rate", "detection_limit"))
+    return _release_check(rate, detection_limit, options["fail_above"])
 
 
 def benchmark(options: Options) -> int:

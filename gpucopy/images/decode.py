@@ -1,7 +1,9 @@
 """Files, pictures and arrays of any type become uint8 RGB batches in NCHW order."""
 
+import contextlib
 import io
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -63,6 +65,16 @@ def decode(raws: Sequence[Raw], reading: Reading) -> Decoded:
             failures[sum(map(len, batches)) + len(failures)] = brief(error)
     runs = [list(run) for _, run in itertools.groupby(batches, key=lambda batch: (batch.shape[1:], batch.device))]
     return Decoded([run[0] if len(run) == 1 else torch.cat(run) for run in runs], failures)
+
+
+def likely_pixels(raw: Raw) -> int:
+    """Without decoding it: a photograph takes about a bit a pixel."""
+    if isinstance(raw, Image.Image):
+        return raw.width * raw.height
+    if isinstance(raw, str):
+        with contextlib.suppress(OSError):  # which decoding will name
+            return 8 * os.stat(raw).st_size  # noqa: PTH116 (pathlib doubles the cost)
+    return raw.numel() // 3 if isinstance(raw, Tensor) else 8 * len(raw) if isinstance(raw, bytes) else 0
 
 
 def _decode_one(raw: str | bytes | Image.Image | Corrupt, reading: Reading) -> Tensor:

@@ -65,6 +65,9 @@ class Files(Source):
     def name(self, index: int) -> str:
         return self.names[index]
 
+    def origin(self) -> str:
+        return self._root if self.path else f"{self._paths(range(1))[0]} and {self.count - 1} more"
+
     def stamp(self, span: range) -> str | None:
         try:
             return "\n".join(map(file_stamp, self._paths(span)))

@@ -14,6 +14,7 @@ from gpucopy.features import as_tensor
 from gpucopy.hardware import seeded
 from gpucopy.images.decode import CHANNELS, Corrupt, Raw, channels_first
 from gpucopy.images.source import Source
+from gpucopy.storage import text_digest
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x", "jpg", "jpeg", "png", "webp")
 
@@ -73,9 +74,11 @@ class Items(Source):
 
     def _read(self, index: int) -> list[Raw]:
         try:
-            item = self.dataset[self.order[index]]
+            return self._unpack_one(self.dataset[self.order[index]])
         except OSError as error:
             return [Corrupt(brief(error))]
+
+    def _unpack_one(self, item: Any) -> list[Raw]:
         return unpack(item, self.role, batched=False)
 
     def fetch(self, span: range) -> list[Raw]:
@@ -88,6 +91,20 @@ class Items(Source):
             index, dataset = int(dataset.indices[index]), dataset.dataset
         files = getattr(dataset, "imgs", None)  # torchvision's ImageFolder
         return str(files[index][0]) if isinstance(files, list) and isinstance(files[0], tuple) else f"#{index}"
+
+
+class StoredItems(Items):
+    """A data set that was opened by its name, with no transform: its files alone decide its images."""
+
+    def __init__(self, dataset: Any, role: str, origin: str, state: str | None) -> None:
+        super().__init__(dataset, role)
+        self._origin, self._state = origin, state and text_digest(state)
+
+    def origin(self) -> str:
+        return self._origin
+
+    def stamp(self, span: range) -> str | None:
+        return self._state and f"{self._state}:{span.start}:{span.stop}"
 
 
 class Loader(Items):
@@ -116,10 +133,22 @@ class Loader(Items):
             batches = iter(ordered)
         for span in spans:
             with seeded(span.start):
-                raws = unpack(next(batches), self.role, batched=True)
-            if count_of(raws) != len(span):
-                raise InputError(f"{self.role}'s collate_fn made {count_of(raws)} images of {len(span)} items")
+                try:
+                    raws = self._unpack_batch(next(batches), len(span))
+                except OSError:  # one at a time, to find out which
+                    raws = [raw for index in span for raw in self._read(index)]
             yield raws
+
+    def _unpack_one(self, item: Any) -> list[Raw]:
+        return self._unpack_batch(self.loader.collate_fn([item]), 1)
+
+    def _unpack_batch(self, batch: Any, count: int) -> list[Raw]:
+        # Three grey images with their masks must not pass for a list of two colour images.
+        is_fields = isinstance(batch, list | tuple) and 0 < len(batch) != count
+        raws = unpack(batch[0] if is_fields else batch, self.role, batched=True)
+        if count_of(raws) != count:
+            raise InputError(f"{self.role}'s collate_fn made {count_of(raws)} images of {count} items")
+        return raws
 
 
 def _drawn_from(loader: DataLoader) -> list[int] | None:
@@ -156,6 +185,11 @@ class Stream:
             raise InputError(
                 f"{role} yields floats of shape {tuple(first.shape)}, which may be a grey image or a batch of "
                 "features. Give images the shape (1, h, w), or join the features into one array."
+            )
+        if getattr(first, "ndim", 0) == 3 and first.shape[0] == 4:
+            raise InputError(
+                f"{role} yields the shape {tuple(first.shape)}, which may be four grey images or one with alpha. "
+                "Give them the shape (4, 1, h, w) or (1, 4, h, w)."
             )
         self.head = unpack(head[0], role, self._batched)
 

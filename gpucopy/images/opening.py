@@ -3,6 +3,7 @@
 import glob
 import inspect
 import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -18,8 +19,8 @@ from gpucopy.errors import GpucopyError, InputError, brief, import_extra
 from gpucopy.images.arrays import Array, ArrayFile
 from gpucopy.images.decode import SUFFIXES
 from gpucopy.images.files import Files, Parquet, Tar, Zip, is_image_name, natural_order, walk
-from gpucopy.images.objects import Items, Loader, Stream
-from gpucopy.images.source import Chain, Container, Source
+from gpucopy.images.objects import Items, Loader, StoredItems, Stream
+from gpucopy.images.source import Chain, Container, Source, file_stamp
 
 _CONTAINERS: dict[tuple[str, ...], Callable[[Path, str], Container]] = {
     (".npy", ".npz"): ArrayFile,
@@ -27,6 +28,13 @@ _CONTAINERS: dict[tuple[str, ...], Callable[[Path, str], Container]] = {
     (".tar", ".tar.gz", ".tgz"): Tar,
     (".parquet",): Parquet,
 }
+
+
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?![a-z])")
+
+
+def is_container_name(name: str) -> bool:
+    return name.lower().endswith(sum(_CONTAINERS, ())) and not Path(name).name.startswith(".")
 
 
 def open_source(given: Any, role: str) -> Source | Stream:
@@ -52,7 +60,7 @@ def open_source(given: Any, role: str) -> Source | Stream:
 def _open_text(text: str, role: str) -> Source:
     path = Path(text).expanduser()
     if text.startswith(("torchvision:", "hf:")):
-        return Items(_named_dataset(text), role)
+        return _named_dataset(text, role)
     if not text or not path.exists():
         if matches := glob.glob(str(path), recursive=True) if text else []:  # noqa: PTH207
             folders = {Path(match) for match in matches if Path(match).is_dir()}
@@ -62,7 +70,8 @@ def _open_text(text: str, role: str) -> Source:
     if not path.is_dir():
         return Files([str(path)]) if is_image_name(path.name) else _open_container(path, path.name)
     if (path / "state.json").exists() and any(path.glob("*.arrow")):
-        return Items(import_extra("datasets", "datasets").load_from_disk(str(path)), role)
+        dataset = import_extra("datasets", "datasets").load_from_disk(str(path))
+        return StoredItems(dataset, role, str(path.resolve()), _arrow_stamp(dataset))
     return _open_folder(path, role)
 
 
@@ -75,14 +84,14 @@ def _open_paths(paths: list[str], role: str) -> Source:
 def _open_folder(folder: Path, role: str) -> Source:
     names = sorted(walk(str(folder)), key=natural_order)
     images = [name for name in names if name.lower().endswith(SUFFIXES) and is_image_name(name)]
-    suffixes = sum(_CONTAINERS, ())
-    shards = [name for name in names if name.lower().endswith(suffixes) and not Path(name).name.startswith(".")]
+    shards = list(filter(is_container_name, names))
     if not images and not shards:
         raise InputError(f"{role}: the folder {folder} holds no images ({len(names)} other files)")
     if not images:
-        splits = {split for split in ("train", "test", "valid") for name in shards if Path(name).name.startswith(split)}
-        if len(splits) > 1:
-            raise InputError(f"{role}: {folder} holds several splits. Name one, such as '{folder}/**/train*'.")
+        if len({frozenset(_SPLIT.findall(name.lower())) for name in shards} - {frozenset()}) > 1:
+            raise InputError(
+                f"{role}: {folder} holds several splits. Name one, by its folder or a pattern such as '*train*'."
+            )
         return Chain([_open_container(folder / name, name) for name in shards], folder)
     for name in shards:
         if _holds_images(folder / name):
@@ -113,16 +122,35 @@ def _open_container(path: Path, label: str) -> Container:
     raise InputError(f"{path} is not a folder, an image, or one of {', '.join(sum(_CONTAINERS, ()))}")
 
 
-def _named_dataset(text: str) -> Any:
+def _named_dataset(text: str, role: str) -> Source:
     """`torchvision:NAME:SPLIT[:ROOT]` or `hf:NAME:SPLIT`."""
     library, name, split, root = [*text.split(":", 3), "", ""][:4]
     if not split:
         raise InputError(f"{text!r} must name a split, such as '{library}:{name}:train'")
     load = import_extra("datasets", "datasets").load_dataset if library == "hf" else _torchvision_dataset
     try:
-        return load(name, split=split, **({"root": root} if root else {}))
+        dataset = load(name, split=split, **({"root": root} if root else {}))
     except Exception as error:  # each data set fails in its own way
         raise InputError(f"{text} could not be loaded: {brief(error)}") from error
+    if library == "hf":
+        return StoredItems(dataset, role, text, _arrow_stamp(dataset))
+    # Which of the files below its root a data set reads, only it knows.
+    folder = Path(dataset.root).resolve()
+    files = (folder / name for name in walk(str(folder)))
+    return StoredItems(
+        dataset, role, f"{text} in {folder}", "\n".join(file_stamp(file) for file in files if file.exists())
+    )
+
+
+def _arrow_stamp(dataset: Any) -> str | None:
+    """None if the rows only point at image files, which can change without them."""
+    is_linked = any(
+        isinstance(cell, dict) and cell.get("path") and not cell.get("bytes")
+        for row in dataset.data.slice(0, 1).to_pylist()
+        for cell in row.values()
+    )
+    files = [file_stamp(file["filename"]) for file in dataset.cache_files]
+    return "\n".join([dataset._fingerprint, *files]) if files and not is_linked else None
 
 
 def _torchvision_dataset(name: str, split: str, root: str = "data") -> Any:

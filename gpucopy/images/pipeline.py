@@ -121,7 +121,7 @@ def _source_shards(
     assert isinstance(source, Source)
     # Stamped before reading: a file that changes meanwhile will not match next time.
     stamps = {n: source.stamp(every[n]) for n in numbers} if use_cache and embedder.is_named else {}
-    cache = _cache_for(reader, embedder) if any(stamps.values()) else None
+    cache = _cache_for(source, reader.reading, embedder) if any(stamps.values()) else None
     paths = {number: cache.path(number, stamp) for number, stamp in stamps.items() if cache and stamp}
     missing = {number for number in numbers if number not in paths or not paths[number].exists()}
     jobs = reader.decoded([every[number] for number in sorted(missing)])
@@ -130,9 +130,7 @@ def _source_shards(
             yield stored[0], dict(stored[1])
             continue
         own_jobs = jobs if number in missing else reader.decoded([every[number]])  # its file was damaged
-        tensors, failures = _embed_shard(
-            itertools.islice(own_jobs, len(spans(every[number], reader.job_size))), reader.reading, embedder
-        )
+        tensors, failures = _embed_shard(_next_images(own_jobs, len(every[number])), reader.reading, embedder)
         if cache and number in paths:
             cache.store(paths[number], tensors, list(failures.items()))
         yield tensors, failures
@@ -141,11 +139,16 @@ def _source_shards(
         cache.prune(set(paths.values()))
 
 
-def _cache_for(reader: Reader, embedder: Embedder) -> Cache:
-    path = reader.source.path
-    label = str(path.resolve()) if path else f"{reader.source.name(0)} and {(reader.count or 1) - 1} more"
-    reading = dataclasses.replace(reader.reading, role="")
-    return Cache(label, embedder.name, f"{embedder.identity}:{embedder.device.type}:{reading}")
+def _cache_for(source: Source, reading: Reading, embedder: Embedder) -> Cache:
+    recipe = f"{embedder.identity}:{embedder.device.type}:{dataclasses.replace(reading, role='')}"
+    return Cache(source.origin(), embedder.name, recipe)
+
+
+def _next_images(jobs: Iterator[Decoded], count: int) -> Iterator[Decoded]:
+    while count > 0:
+        job = next(jobs)
+        count -= sum(map(len, job.runs)) + len(job.failures)
+        yield job
 
 
 def _stream_shards(reader: Reader, embedder: Embedder) -> Iterator[Shard]:

@@ -15,7 +15,7 @@ from gpucopy.errors import GpucopyError, InputError
 from gpucopy.features import check_count, check_features
 from gpucopy.hardware import decoding_processes, usable_cores
 from gpucopy.images.arrays import Array
-from gpucopy.images.decode import Decoded, Raw, Reading, check_fills, check_within, decode
+from gpucopy.images.decode import Decoded, Raw, Reading, check_fills, check_within, decode, likely_pixels
 from gpucopy.images.embedded import Embedded
 from gpucopy.images.files import Files, Zip
 from gpucopy.images.objects import Items, Stream, count_of
@@ -113,7 +113,11 @@ class Reader:
         """The wanted spans in order, in jobs that never cross from one to the next. A stream is read whole."""
         jobs = [job for span in wanted for job in spans(span, self.job_size)]
         processes = decoding_processes(sum(map(len, jobs)), self._pixels) if isinstance(self.source, Files | Zip) else 0
-        return self._in_processes(jobs, processes) if processes else self._in_threads(jobs)
+        if processes and isinstance(self.source, Source):
+            probes = (self.source.fetch(job[:1])[0] for job in jobs[:: -(-len(jobs) // 64)])
+            if max(map(likely_pixels, probes)) <= JOB_PIXELS // 4:  # the first image may be the only small one
+                return self._in_processes(jobs, processes)
+        return self._in_threads(jobs)
 
     def _in_processes(self, jobs: list[range], processes: int) -> Iterator[Decoded]:
         source: Any = self.source
@@ -129,13 +133,20 @@ class Reader:
         for job, (runs, failures) in zip(jobs, loader, strict=True):
             yield self._checked(Decoded(list(map(torch.from_numpy, runs)), failures), job.start)
 
+    def _light_jobs(self, jobs: list[range]) -> Iterator[tuple[int, list[Raw]]]:
+        """With their starts. Jobs were sized by the first image, so those of larger ones are cut up."""
+        starts, seen = (job.start for job in jobs), 0
+        for raws in self._fetch(jobs):
+            seen, pixels = next(starts, seen), sum(map(likely_pixels, raws))
+            for piece in spans(range(len(raws)), max(1, len(raws) * JOB_PIXELS // max(pixels, 1))):
+                yield seen, (part := raws[piece.start : piece.stop])
+                seen += count_of(part)
+
     def _in_threads(self, jobs: list[range]) -> Iterator[Decoded]:
-        starts = (job.start for job in jobs)
         ahead: collections.deque[tuple[Future[Decoded], int]] = collections.deque()
-        workers, seen = min(usable_cores(), 16), 0
+        workers = min(usable_cores(), 16)
         with ThreadPoolExecutor(workers) as pool:
-            for raws in self._fetch(jobs):
-                start, seen = next(starts, seen), seen + count_of(raws)
+            for start, raws in self._light_jobs(jobs):
                 # Tensors need no decoding, and a sampler may overwrite its batch once it is asked for the next.
                 if isinstance(raws[0], Tensor) and not ahead:
                     yield self._checked(decode(raws, self.reading), start)

@@ -28,6 +28,11 @@ class Source(ABC):
         """Leads a person back to the image."""
         return f"#{index}"
 
+    def origin(self) -> str:
+        """Tells this source from every other that can be stamped, and stays when its content changes."""
+        assert self.path
+        return str(self.path.resolve())
+
     def stamp(self, span: range) -> str | None:
         """Text that changes whenever these items do; None if there is no telling."""
         return None
@@ -88,6 +93,9 @@ class Chain(Source):
     def name(self, index: int) -> str:
         part, piece = next(self._pieces(range(index, index + 1)))
         return part.name(piece.start)
+
+    def origin(self) -> str:
+        return super().origin() if self.path else f"{self.parts[0].origin()} and {len(self.parts) - 1} more"
 
     def stamp(self, span: range) -> str | None:
         stamps = [part.stamp(piece) for part, piece in self._pieces(span)]
