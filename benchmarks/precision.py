@@ -34,6 +34,7 @@ class Emulated(TorchFunctionMode):
 
 def imagenet_inception(folder):
     """torchvision's trained weights fit the FID network, for where its own cannot be downloaded."""
+    torch.manual_seed(0)  # for the unused classifier, which is part of the cache's key
     trained = timm.create_model("inception_v3.tv_in1k", pretrained=True, num_classes=1008)
     torch.save(trained.state_dict(), path := Path(folder, "inception.pt"))
     return path

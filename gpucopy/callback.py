@@ -51,6 +51,7 @@ class MemorizationCallback(_Callback):
         every_n_epochs: How often to evaluate. The first epoch or validation always does.
         every_n_steps: Count optimizer steps instead of epochs.
         report_dir: Save a full report of each evaluation below this folder.
+        name: What the logged names start with. Several of these callbacks in one Trainer need one each.
     """
 
     def __init__(
@@ -65,21 +66,26 @@ class MemorizationCallback(_Callback):
         every_n_epochs: int = 1,
         every_n_steps: int | None = None,
         report_dir: str | Path | None = None,
+        name: str = "gpucopy",
         **options: Any,
     ) -> None:
         check_option_names(options, also=inspect.signature(MemorizationCallback.__init__).parameters)
         self.settings = Settings(**options)
         check_whole("num_samples", num_samples, MIN_SAMPLES)
         check_whole("every_n_epochs", every_n_epochs)
-        for name, value in ("sample_batch_size", sample_batch_size), ("every_n_steps", every_n_steps):
+        for option, value in ("sample_batch_size", sample_batch_size), ("every_n_steps", every_n_steps):
             if value is not None:
-                check_whole(name, value)
+                check_whole(option, value)
         self.sample, self.train, self.heldout, self.backbone = sample, train, heldout, backbone
         self.num_samples, self.sample_batch_size, self.report_dir = num_samples, sample_batch_size, report_dir
-        self.every_n_epochs, self.every_n_steps = every_n_epochs, every_n_steps
+        self.every_n_epochs, self.every_n_steps, self.name = every_n_epochs, every_n_steps, name
         self.report: Report | None = None  # the latest
         self.last_clean_step = -1
         self._reference: Reference | None = None
+
+    @property
+    def state_key(self) -> str:
+        return type(self).__qualname__ + ("" if self.name == "gpucopy" else f"[{self.name}]")
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, "last_clean_step": self.last_clean_step}
@@ -91,6 +97,8 @@ class MemorizationCallback(_Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._evaluated: tuple[int, int] | None = None  # epoch and step
         self._previous_step = trainer.global_step
+        # The loggers' axis. With two optimizers, as in a GAN, global_step runs twice as fast.
+        self._logged_step = trainer.fit_loop.epoch_loop._batches_that_stepped
         reading = Reading("generated", self.settings.range_of("generated"))
         sample, autocast = resolve_sample(self.sample, pl_module), trainer.precision_plugin.forward_context
         self._sampler = Sampler(sample, reading, self.settings.seed, self.sample_batch_size, autocast)
@@ -119,10 +127,11 @@ class MemorizationCallback(_Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         # The weights are about to change, and a checkpoint must not credit the new ones with a clean evaluation.
-        trainer.callback_metrics["gpucopy/clean_step"] = torch.tensor(-1.0, dtype=torch.float64)
+        trainer.callback_metrics[f"{self.name}/clean_step"] = torch.tensor(-1.0, dtype=torch.float64)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         previous, self._previous_step = self._previous_step, trainer.global_step
+        self._logged_step += trainer.global_step != previous
         if self.every_n_steps and trainer.global_step // self.every_n_steps > previous // self.every_n_steps:
             with _averaged_weights(trainer, pl_module):
                 self._evaluate(trainer, pl_module)
@@ -167,11 +176,11 @@ class MemorizationCallback(_Callback):
             if trainer.is_global_zero:
                 self._show(trainer, report)
         values["clean_step"] = trainer.global_step if self.report and not self.report.copies else -1
-        metrics = {f"gpucopy/{name}": x for name, x in values.items()}
+        metrics = {f"{self.name}/{name}": x for name, x in values.items()}
         # Not through pl_module.log, which would average over the epoch or wait for log_every_n_steps.
         trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
         for logger in trainer.loggers:
-            logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step)
+            logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=self._logged_step)
 
     def _show(self, trainer: Any, report: Report) -> None:
         for note in report.notes:
@@ -183,9 +192,9 @@ class MemorizationCallback(_Callback):
         grid = functools.cache(lambda: closest_pairs_grid(report))
         for logger in trainer.loggers:
             if hasattr(logger, "log_image"):  # Weights & Biases
-                logger.log_image("gpucopy/closest", [grid().permute(1, 2, 0).numpy()], step=trainer.global_step)
+                logger.log_image(f"{self.name}/closest", [grid().permute(1, 2, 0).numpy()], step=self._logged_step)
             elif hasattr(getattr(logger, "experiment", None), "add_image"):  # TensorBoard
-                logger.experiment.add_image("gpucopy/closest", grid(), trainer.global_step)
+                logger.experiment.add_image(f"{self.name}/closest", grid(), self._logged_step)
 
 
 @exact_math()

@@ -75,3 +75,28 @@ generators:
     Path("mine.yaml").write_text(text.replace("repeats", "repeat"))
     assert main(["benchmark", "--config", "mine.yaml"]) == 2
     assert "repeats" in capsys.readouterr().err
+
+
+def own_study(folder, *generators, options=""):
+    np.save(folder / "train.npy", scenes(400, side=48))
+    text = f"{{train: {folder / 'train.npy'}, train_size: 200, backbone: pixels, num_samples: 100, seeds: 1, {options}"
+    (folder / "study.yaml").write_text(f"{text} metrics: [copy_rate], generators: [{', '.join(generators)}]}}")
+    return folder / "study.yaml"
+
+
+@pytest.mark.parametrize("distortion", ["exact", "smaller 1.2"])
+def test_real_images_are_framed_once(distortion, tmp_path):
+    generator = f"{{kind: planted, args: {{share: 0.4, distortion: {distortion}}}}}"
+    assert study(own_study(tmp_path, generator, options="resize: 40, crop: 32,"), tmp_path)["copy_rate"] == [0.4]
+
+
+def test_generators_of_one_name_are_not_averaged(tmp_path, capsys):
+    config = own_study(tmp_path, "{kind: planted, args: {share: 0}}", "{kind: planted, args: {share: 0.4}}")
+    assert main(["benchmark", "--config", str(config), "--out", str(tmp_path)]) == 2
+    assert "2 generators are called 'planted'" in capsys.readouterr().err
+
+
+def test_a_late_failure_keeps_the_draws_before_it(tmp_path):
+    config = own_study(tmp_path, "{kind: planted, args: {share: 0.4}, sweep: {num_samples: [100, 999]}}")
+    assert main(["benchmark", "--config", str(config), "--out", str(tmp_path)]) == 2
+    assert json.loads((tmp_path / "unfinished" / "benchmark.json").read_text())["means"][0]["mean"] == 0.4

@@ -1,3 +1,4 @@
+import csv
 import gc
 import json
 import math
@@ -80,6 +81,25 @@ def test_schedule(options, trainer_options, steps, fit, tmp_path):
     )
     header, *rows = (line.split(",") for line in next(tmp_path.glob("log/*/metrics.csv")).read_text().splitlines())
     assert [int(row[header.index("step")]) for row in rows] == steps
+
+
+class TwoOptimizers(Toy):
+    def configure_optimizers(self):
+        self.automatic_optimization = False
+        return [torch.optim.SGD(self.parameters(), 0.0) for _ in range(2)]
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
+def test_two_callbacks_log_by_the_loggers_steps_under_two_optimizers(fit, tmp_path):
+    clean = watch(lambda model, count: toy.FRESH[:count], name="ema")
+    trainer, _ = fit(TwoOptimizers(0.3), watch(), clean, logger=pl.loggers.CSVLogger(tmp_path, "log"))
+    rows = list(csv.DictReader(next(tmp_path.glob("log/*/metrics.csv")).read_text().splitlines()))
+    for name, rate in (RATE, "0.3"), ("ema/copy_rate", "0.0"):
+        assert [(row["step"], row[name]) for row in rows if row[name]] == [("10", rate), ("20", rate)]
+    assert clean.last_clean_step == trainer.global_step == 40
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

@@ -1,6 +1,8 @@
 """A benchmark's real data, in the two forms needed: arrays for generators to alter, and a `Reference` to judge by."""
 
+import dataclasses
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,18 @@ from gpucopy.errors import InputError
 from gpucopy.evaluation.reference import Reference
 from gpucopy.images.embedded import Embedded
 from gpucopy.images.opening import open_source
-from gpucopy.images.reader import open_role
+from gpucopy.images.reader import Reader, open_role
 from gpucopy.images.resize import frame
 from gpucopy.settings import Settings
 from gpucopy.stats.kmeans import assign, fit_centres
 
 
-def read_all(source: Any, role: str, settings: Settings) -> np.ndarray:
-    """Features (n, d), or uint8 images (n, h, w, 3), or an array of such images where their sizes differ."""
+def read_all(source: Any, role: str, settings: Settings, rows: slice = slice(None)) -> np.ndarray:
+    """Features (n, d), or framed uint8 images (n, h, w, 3), or an array of such images where their sizes differ."""
     reader = open_role(source, role, settings)
     if isinstance(reader, Embedded):
-        return reader.features.cpu().numpy()
-    runs = [run for job in reader.decoded([range(reader.count or 0)]) for run in job.runs]
+        return reader.features[rows].cpu().numpy()
+    runs = (run for job in reader.decoded([range(reader.count or 0)[rows]]) for run in job.runs)
     arrays = [frame(run, reader.reading.resize, reader.reading.crop).permute(0, 2, 3, 1).numpy() for run in runs]
     if len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays)
@@ -46,8 +48,8 @@ class Data:
         settings: Settings,
         unseen_size: int | None = None,
     ) -> None:
-        kind, _, argument = train.partition(":") if isinstance(train, str) else ("", "", "")
-        if kind in ("moons", "tiles"):
+        if isinstance(train, str) and train.startswith(("moons:", "tiles:")):
+            kind, _, argument = train.partition(":")
             train_size, heldout_size = train_size or 500, heldout_size or 250
             if kind == "moons":
                 pool = two_moons(
@@ -58,32 +60,42 @@ class Data:
 
                 pool = photo_tiles(int(argument))
             heldout, train = pool[:heldout_size], pool[heldout_size:]
-        self._source, self._size, self.settings = train, train_size, settings
-        if heldout is not None and heldout_size:
-            heldout = as_source(read_all(heldout, "heldout", settings)[:heldout_size])
-        chosen = as_source(self.train) if train_size else train
-        self.reference = Reference(train=chosen, heldout=heldout, backbone=backbone, **vars(settings))
-        self._heldout, self._unseen_size = heldout, unseen_size
+        self._source, self._heldout, self.settings = train, heldout, settings
+        self._train_size, self._heldout_size, self._unseen_size = train_size, heldout_size, unseen_size
         self._memory: dict[Any, Any] = {}
+        self.reference = Reference(
+            train=self._as_framed(self.train, "train") if train_size else train,
+            heldout=self._as_framed(self.heldout, "heldout") if heldout is not None and heldout_size else heldout,
+            backbone=backbone,
+            **vars(settings),
+        )
+
+    def _as_framed(self, images: Any, role: str) -> Reader | Embedded:
+        """Opened so that the reference does not resize and crop them a second time."""
+        return open_role(as_source(images), role, dataclasses.replace(self.settings, resize=None, crop=None))
 
     @functools.cached_property
-    def _pool(self) -> np.ndarray:
-        return read_all(self._source, "train", self.settings)
-
-    @property
     def train(self) -> np.ndarray:
-        return self._pool[: self._size]
+        return read_all(self._source, "train", self.settings, slice(self._train_size))
 
     @functools.cached_property
     def heldout(self) -> np.ndarray | None:
-        return None if self._heldout is None else read_all(self._heldout, "heldout", self.settings)
+        if self._heldout is None:
+            return None
+        return read_all(self._heldout, "heldout", self.settings, slice(self._heldout_size))
 
     @property
+    def _unseen_rows(self) -> slice:
+        start = self._train_size or sys.maxsize
+        return slice(start, start + self._unseen_size if self._unseen_size else None)
+
+    @functools.cached_property
     def unseen(self) -> np.ndarray:
         """Real data that is neither trained on nor held out."""
-        if len(self.train) == len(self._pool):
+        images = read_all(self._source, "train", self.settings, self._unseen_rows)
+        if not len(images):
             raise InputError("this generator needs unseen real images: set train_size below the training set's size")
-        return self._pool[len(self.train) :][: self._unseen_size]
+        return images
 
     @functools.cached_property
     def unseen_labels(self) -> np.ndarray:
@@ -93,7 +105,7 @@ class Data:
             with np.load(self._source) as archive:
                 labels = archive.get("arr_1")
         if labels is not None:
-            return np.asarray(labels)[len(self.train) :][: self._unseen_size]
+            return np.asarray(labels)[self._unseen_rows]
         return assign(self.unseen_features, fit_centres(self.unseen_features, 10, seed=0)).cpu().numpy()
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """Runs every generator against every metric, over several seeds."""
 
+import collections
 import functools
 import inspect
 import itertools
@@ -69,20 +70,33 @@ def run_study(study: Study, backbone: str, settings: Settings, out: Path) -> lis
     for metric in study.metrics:
         check_choice("a metric", metric, tuple(METRICS))
     cases = [case for entry in study.generators for case in _cases(entry, study, settings)]
+    for (name, _), count in collections.Counter((case.name, str(case.point)) for case in cases).items():
+        if count > 1:
+            raise InputError(f"{count} generators are called {name!r}, and would be averaged. Give each a name.")
     data = Data(study.train, study.heldout, study.train_size, study.heldout_size, backbone, settings, study.unseen_size)
     data.reference.real_side.prepare()
     data.reference.quieten()
-    rows = []
+    rows: list[Measurement] = []
     draws = [(case, seed) for case in cases for seed in range(case.seeds)]
-    for case, seed in tqdm(draws, study.title, unit=" draws", disable=None if settings.progress else True):
-        drawn = case.draw(data, np.random.default_rng([settings.seed, seed, 1]))
-        draw = drawn if isinstance(drawn, Draw) else Draw(drawn)
-        trial = Trial(data, draw, data.reference.embed(as_source(draw.samples)), seed)
-        for metric in study.metrics:
-            start = time.perf_counter()
-            values = METRICS[metric](trial)
-            seconds = time.perf_counter() - start
-            finite = {name: value for name, value in values.items() if math.isfinite(value)}
-            rows += [Measurement(case.name, case.point, seed, metric, *pair, seconds) for pair in finite.items()]
+    try:
+        for case, seed in tqdm(draws, study.title, unit=" draws", disable=None if settings.progress else True):
+            rows += _measure(case, seed, data, study.metrics)
+    except BaseException:
+        if rows:  # a late failure must lose neither the draws before it nor an earlier, whole result
+            save(rows, study, data.reference.train.made_by, out / "unfinished")
+        raise
     save(rows, study, data.reference.train.made_by, out)
     return rows
+
+
+def _measure(case: Case, seed: int, data: Data, metrics: list[str]) -> Iterator[Measurement]:
+    drawn = case.draw(data, np.random.default_rng([data.settings.seed, seed, 1]))
+    draw = drawn if isinstance(drawn, Draw) else Draw(drawn)
+    trial = Trial(data, draw, data.reference.embed(as_source(draw.samples)), seed)
+    for metric in metrics:
+        start = time.perf_counter()
+        values = METRICS[metric](trial)
+        seconds = time.perf_counter() - start
+        for name, value in values.items():
+            if math.isfinite(value):
+                yield Measurement(case.name, case.point, seed, metric, name, value, seconds)

@@ -64,7 +64,7 @@ def distort(images: Any, distortion: str, rng: np.random.Generator) -> list[np.n
 
 
 class Planted(NamedTuple):
-    images: Any  # an array, or a list where sizes differ
+    images: Any  # an array; of arrays, where sizes differ
     sources: np.ndarray  # each image's training image, or −1
 
 
@@ -76,8 +76,10 @@ def plant(
     slots, order = rng.permutation(len(base))[: round(share * len(base))], rng.permutation(len(train))
     sources = np.full(len(base), -1)
     sources[slots] = np.resize(among or order, len(slots))
-    images = base.copy()
-    for slot, image in zip(slots, distort((train[source] for source in sources[slots]), distortion, rng), strict=True):
+    copies = distort((train[source] for source in sources[slots]), distortion, rng)
+    alike = isinstance(base, np.ndarray) and all(image.shape == base.shape[1:] for image in copies)
+    images = base.copy() if alike else np.fromiter(base, dtype=object)
+    for slot, image in zip(slots, copies, strict=True):
         images[slot] = image
     return Planted(images, sources)
 
