@@ -69,5 +69,5 @@ if __name__ == "__main__":
         np.load(arguments.data / "cifar10-test.npz")["arr_0"],
     )
     with tempfile.TemporaryDirectory() as scratch:
-        for count, side, suffix in (5000, 32, "png"), (1000, 256, "jpg"), (100, 1024, "jpg"):
+        for count, side, suffix in (10_000, 32, "png"), (1000, 256, "jpg"), (100, 1024, "jpg"):
             time_size(results, Path(scratch, str(side)), cifar[:count], side, suffix)

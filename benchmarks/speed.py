@@ -89,6 +89,11 @@ def cdist_topk(queries, database, k):
     return torch.cat([torch.cdist(block, database).topk(k, largest=False).indices for block in blocks])
 
 
+def products(pieces):
+    for queries, rows in pieces:
+        queries @ rows.T
+
+
 def knn_peers(queries, database, k):
     peers = {"cdist + topk": lambda: cdist_topk(queries, database, k)}
     if queries.is_cuda and installed("flashlib"):
@@ -120,6 +125,11 @@ def time_knn(inputs, results, sizes):
             agreement[f"same as {name}"] = (
                 (torch.as_tensor(indices).cpu() == found.indices.cpu()).double().mean().item()
             )
+        # The floor of any float32 search: its product alone, in pieces that suit the caches.
+        blocks, slabs = queries.split(1024), database.split(2**20 if queries.is_cuda else 6144)
+        pieces = itertools.product(blocks, slabs)
+        with exact_math():
+            agreement["bare float32 product"] = timed(functools.partial(products, list(pieces)), budget=3)[0]
         row = compare(ours, times, data=kind, teraflops=2e-12 * count * width * dimensions / ours, **agreement)
         results.add(f"knn {count} x {width} x {dimensions}, k={k}", row)
 
@@ -178,6 +188,10 @@ def statistics(inputs, results):
         if name != "KID":
             ours, peer = ours + seconds, peer + peer_seconds
     results.add("C_T, Fréchet distance, precision and recall", compare(ours, {"peers": peer}))
+    noise = torch.randn(2, 10_000, 1024, generator=torch.Generator().manual_seed(0)).to(inputs.device)
+    ours = timed(lambda: gpucopy.precision_recall(noise[0], real=noise[1]))[0]
+    peer = timed(lambda: metric_prc.prc_features_to_metric(*noise, verbose=False))[0]
+    results.add("precision and recall of white noise", compare(ours, {"torch-fidelity": peer}))
     if installed("prdc"):
         import prdc
 
@@ -188,10 +202,10 @@ def statistics(inputs, results):
         )
 
 
-def time_embedding(inputs, results, name, embedder, network, steps, sides=(32,)):
+def time_embedding(inputs, results, name, embedder, network, steps, sides=(32,), on_cpu=96):
     """The peer gets its better batch size, and on a GPU all the loader's workers."""
     on_gpu = inputs.device == "cuda"
-    count = 16_384 if on_gpu else 96
+    count = 16_384 if on_gpu else on_cpu
 
     @exact_math()
     def eager(batches):
@@ -215,13 +229,26 @@ def time_embedding(inputs, results, name, embedder, network, steps, sides=(32,))
         results.add(f"{name}, folder of {side} px", compare(ours, {"float32": peer}, images_per_second=count / ours))
 
 
-def dinov2(inputs, results, size="small"):
+def resizing(side):
+    bicubic = transforms.Resize((side, side), transforms.InterpolationMode.BICUBIC)
+    return [bicubic, transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+
+
+def dinov2(inputs, results, size="small", sides=(32, 256), on_cpu=96):
     weights = inputs.weights if size == "small" else random_dinov2(inputs.scratch, size)
     embedder = gpucopy.Embedder(f"dinov2-{size}", weights=weights, device=inputs.device)
     network = timm.create_model(f"vit_{size}_patch14_dinov2", img_size=224).eval().to(inputs.device)
-    bicubic = transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC)
-    steps = [bicubic, transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
-    time_embedding(inputs, results, f"dinov2-{size}", embedder, network, steps, (32, 256) if size == "small" else (32,))
+    time_embedding(inputs, results, f"dinov2-{size}", embedder, network, resizing(224), sides, on_cpu)
+
+
+def backbones(inputs, results):
+    """The others, with random weights."""
+    dinov2(inputs, results, "base", sides=(), on_cpu=32)
+    dinov2(inputs, results, "large", sides=(), on_cpu=8)
+    network = timm.create_model("resnet50.a1_in1k").eval()
+    torch.save(network.state_dict(), weights := inputs.scratch / "resnet50.pt")
+    embedder = gpucopy.Embedder("resnet50.a1_in1k", weights=weights, device=inputs.device)
+    time_embedding(inputs, results, "resnet50", embedder, network.to(inputs.device), resizing(224), sides=())
 
 
 def inception(inputs, results):
@@ -272,9 +299,9 @@ def startup(_, results):
     )
 
 
-SECTIONS = {each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, audit)}
-SECTIONS |= {"overhead": overhead, "startup": startup}
-SECTIONS["dinov2_large"] = functools.partial(dinov2, size="large")
+SECTIONS = {
+    each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, backbones, audit, overhead, startup)
+}
 
 
 def main():

@@ -107,10 +107,10 @@ def usable_cores() -> int:
 
 
 def decoding_processes(images: int, pixels: int) -> int:
-    """Decoding a small image is mostly Python, so threads cannot feed a GPU. Large ones cost too much to send back."""
+    """Decoding a small image is mostly Python, so threads do not help. Large ones cost too much to send back."""
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    worth_it = pixels <= 128 * 128 and usable_cores() >= 4 and images >= 4096
-    return min(8, usable_cores() - 2) if can_fork and worth_it and torch.cuda.is_initialized() else 0
+    worth_it = pixels <= 128 * 128 and usable_cores() >= 2 and images >= 8192
+    return min(8, max(2, usable_cores() - 2)) if can_fork and worth_it else 0
 
 
 @contextmanager

@@ -48,10 +48,19 @@ KINDS = ["plain", "offset", "duplicates", "dominant", "outliers", "heavy tails",
 KINDS += ["constant", "huge", "large", "small", "tiny"]
 
 
-@pytest.fixture(params=["auto", "cdist", "faiss"])
+@pytest.fixture
+def always_int8(monkeypatch):
+    """On a CPU, jobs as small as these would be screened in float32."""
+    monkeypatch.setattr(int8, "pays", lambda *_: True)
+
+
+@pytest.fixture(params=["auto", "int8", "cdist", "faiss"])
 def backend(request, device):
     if request.param == "faiss" and not pytest.importorskip("faiss").get_num_gpus() and device.type == "cuda":
         pytest.skip("needs faiss-gpu")
+    if request.param == "int8":
+        request.getfixturevalue("always_int8")
+        return "auto"
     return request.param
 
 
@@ -138,7 +147,7 @@ def plain_tensor_cores(monkeypatch):
 
 
 @pytest.fixture
-def always_project(monkeypatch):
+def always_project(always_int8, monkeypatch):
     def axes(shard, job):
         return subspace._spread(subspace._leading_axes(torch.nn.functional.normalize(shard.centred(shard.rows)), 48))
 
@@ -166,7 +175,7 @@ def test_projected_screen_matches_float64(kind, always_project):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "huge"])
-@pytest.mark.parametrize("stand_in", [None, "always_project", "plain_tensor_cores"])
+@pytest.mark.parametrize("stand_in", [None, "always_int8", "always_project", "plain_tensor_cores"])
 def test_margins_bracket_every_pair(kind, stand_in, device, request, monkeypatch):
     """The proof itself: a row is listed at its own distance, and is never certified inside a smaller ball."""
     if stand_in:
@@ -206,7 +215,7 @@ def test_int8_margin_holds_when_every_rounding_error_lines_up(exact_queries):
 
 
 @pytest.mark.parametrize("kind", ["plain", "offset"])
-def test_ordinary_data_needs_no_finer_screen(kind, device, screens_used):
+def test_ordinary_data_needs_no_finer_screen(kind, always_int8, device, screens_used):
     queries, database = awkward(kind, 500, 20000, 64)
     gpucopy.knn(queries, database, 5, device=device)
     assert [type(screen) for screen in screens_used] == backends.choose_screens("auto", device, 500, database.shape, 5)[
@@ -216,7 +225,7 @@ def test_ordinary_data_needs_no_finer_screen(kind, device, screens_used):
 
 @pytest.mark.skipif(not hardware.int8_query_levels(), reason="needs an int8 product")
 @pytest.mark.parametrize("decaying", [False, True])
-def test_large_searches_project_only_where_it_pays(decaying, screens_used, monkeypatch):
+def test_large_searches_project_only_where_it_pays(decaying, always_int8, screens_used, monkeypatch):
     monkeypatch.setattr(subspace, "WORTH_A_TRIAL", 1)
     monkeypatch.setattr(subspace, "int8_speedup", lambda: 2)
     queries, database = (with_decaying_spectrum if decaying else awkward)("plain", 2000, 6000, 384)
@@ -228,7 +237,7 @@ def test_large_searches_project_only_where_it_pays(decaying, screens_used, monke
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_jobs_match_float64(seed, monkeypatch, device):
+def test_random_jobs_match_float64(seed, always_int8, monkeypatch, device):
     rng = np.random.default_rng(seed)
     sizes = {"shard_rows": int(rng.integers(3000, 9000)), "slab": int(rng.integers(300, 3000)), "scores": 2**18}
     for name in "_CPU", "_CUDA":
@@ -240,26 +249,26 @@ def test_random_jobs_match_float64(seed, monkeypatch, device):
 
 @pytest.mark.parametrize("kind", ["plain", "grid", "outliers", "dominant"])
 @pytest.mark.parametrize("rank", [2, 1500])
-def test_ball_tests_match_float64(kind, rank, small_tiles, device):
+def test_ball_tests_match_float64(kind, rank, small_tiles, backend, device):
     centres, database = awkward(kind, 300, 4000, 40)
     distances = cdist(centres.astype(np.float64), database.astype(np.float64))
     radii = np.sort(distances, 1)[:, rank] * (1 if kind == "grid" else 1 + 1e-12)
     seen = np.zeros(distances.shape, int)
-    Index(torch.from_numpy(database).to(device)).visit_balls(
+    Index(torch.from_numpy(database).to(device), backend).visit_balls(
         torch.from_numpy(centres), torch.from_numpy(radii), lambda i, j: np.add.at(seen, (i.cpu(), j.cpu()), 1)
     )
     np.testing.assert_array_equal(seen, distances <= radii[:, None])
 
 
 @pytest.mark.parametrize("clusters", [30, 100, 300])
-def test_queries_that_are_crowded_only_over_several_slabs(clusters, device):
+def test_queries_that_are_crowded_only_over_several_slabs(clusters, always_int8, device):
     rng = np.random.default_rng(0)
     points = rng.standard_normal((clusters, 64))[rng.integers(0, clusters, 40_256)] + rng.normal(0, 1e-2, (40_256, 64))
     assert_exact(*np.split(points.astype(np.float32), [256]), 1, "auto", device)
 
 
 @pytest.mark.parametrize("members", [30, 100, 300])
-def test_balls_that_are_crowded_only_over_several_slabs(members, device):
+def test_balls_that_are_crowded_only_over_several_slabs(members, always_int8, device):
     centres, database = awkward("plain", 256, 40_000, 64)
     radii = np.sort(cdist(centres, database), 1)[:, members - 1 : members + 1].mean(1)
     radii[0] *= -1

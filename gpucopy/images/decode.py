@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,18 +53,25 @@ class Decoded(NamedTuple):
 
 
 def decode(raws: Sequence[Raw], reading: Reading) -> Decoded:
-    batches: list[Tensor] = []
+    # Pictures stay NumPy arrays until they are stacked: for a small one, each torch call is a noticeable cost.
+    parts: list[Tensor | np.ndarray] = []
     failures: dict[int, str] = {}
     for raw in raws:
         if isinstance(raw, Tensor):
-            batches.append(raw if raw.ndim == 2 else to_uint8(raw, reading))
+            parts.append(raw if raw.ndim == 2 else to_uint8(raw, reading))
             continue
         try:
-            batches.append(_decode_one(raw, reading))
+            parts.append(_decode_one(raw, reading))
         except Exception as error:  # Pillow's decoders raise many types
-            failures[sum(map(len, batches)) + len(failures)] = brief(error)
-    runs = [list(run) for _, run in itertools.groupby(batches, key=lambda batch: (batch.shape[1:], batch.device))]
-    return Decoded([run[0] if len(run) == 1 else torch.cat(run) for run in runs], failures)
+            failures[sum(map(len, parts)) + len(failures)] = brief(error)
+    runs = itertools.groupby(parts, key=lambda part: (part.shape[1:], isinstance(part, Tensor) and part.device))
+    return Decoded([_join(list(run)) for _, run in runs], failures)
+
+
+def _join(parts: list[Any]) -> Tensor:
+    if isinstance(parts[0], np.ndarray):
+        return torch.from_numpy(np.concatenate(parts)).permute(0, 3, 1, 2)
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def likely_pixels(raw: Raw) -> int:
@@ -77,7 +84,7 @@ def likely_pixels(raw: Raw) -> int:
     return raw.numel() // 3 if isinstance(raw, Tensor) else 8 * len(raw) if isinstance(raw, bytes) else 0
 
 
-def _decode_one(raw: str | bytes | Image.Image | Corrupt, reading: Reading) -> Tensor:
+def _decode_one(raw: str | bytes | Image.Image | Corrupt, reading: Reading) -> np.ndarray:
     if isinstance(raw, Corrupt):
         raise OSError(raw.reason)
     if isinstance(raw, Image.Image):
@@ -94,14 +101,18 @@ def _decode_one(raw: str | bytes | Image.Image | Corrupt, reading: Reading) -> T
         return _pixels(picture, reading)
 
 
-def _pixels(picture: Image.Image, reading: Reading) -> Tensor:
+def _pixels(picture: Image.Image, reading: Reading) -> np.ndarray:
+    """uint8 (1, h, w, 3)."""
+    if picture.mode == "RGB":
+        return np.frombuffer(picture.tobytes(), np.uint8).reshape(1, picture.height, picture.width, 3)
     if picture.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
-        values = torch.from_numpy(np.array(picture, dtype=np.float32))[None, None]
-        return to_uint8(values, reading if picture.mode == "F" else Reading("it", (0, 65535)))
-    if picture.mode != "RGB":
-        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    pixels = torch.from_numpy(np.array(picture)[None].transpose(0, 3, 1, 2))
-    return pixels if picture.mode == "RGB" else to_uint8(pixels, reading)
+        values = np.array(picture, dtype=np.float32)[..., None]
+        reading = reading if picture.mode == "F" else Reading("it", (0, 65535))
+    elif picture.has_transparency_data:
+        values = np.array(picture.convert("RGBA"))
+    else:
+        return _pixels(picture.convert("RGB"), reading)
+    return to_uint8(torch.from_numpy(values).permute(2, 0, 1)[None], reading).permute(0, 2, 3, 1).numpy()
 
 
 def check_size(height: int, width: int, what: str) -> None:

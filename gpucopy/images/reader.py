@@ -24,7 +24,7 @@ from gpucopy.images.resize import frame
 from gpucopy.images.source import Source
 from gpucopy.settings import Settings
 
-JOB_PIXELS = 2**21
+JOB_PIXELS, TINY = 2**21, 2**15
 
 
 def spans(whole: range, size: int) -> list[range]:
@@ -148,7 +148,8 @@ class Reader:
         with ThreadPoolExecutor(workers) as pool:
             for start, raws in self._light_jobs(jobs):
                 # Tensors need no decoding, and a sampler may overwrite its batch once it is asked for the next.
-                if isinstance(raws[0], Tensor) and not ahead:
+                # Tiny images are decoded mostly in Python, which threads only slow down.
+                if (isinstance(raws[0], Tensor) or likely_pixels(raws[0]) < TINY) and not ahead:
                     yield self._checked(decode(raws, self.reading), start)
                     continue
                 ahead.append((pool.submit(decode, raws, self.reading), start))

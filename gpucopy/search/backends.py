@@ -28,9 +28,6 @@ def choose_screens(backend: str, device: torch.device, queries: int, shape: torc
         return [TensorCoreScreen, Float32Screen]
     if on_cpu and k and dimensions <= 6 and min(queries, width) >= 256:
         return [TreeScreen]
-    # Rounding the rows costs as much as screening a few hundred queries in float32, and each query has its cost too.
-    wide = min(width, 2 * hardware.tiling(device).slab)
-    pays = queries >= 256 and wide >= 128 * (k or 1) and width * dimensions >= 2**18
-    if on_cpu and pays and hardware.int8_query_levels() and 40 <= dimensions <= int8.MAX_DIMENSIONS:
+    if on_cpu and int8.can_screen(width, dimensions, k) and int8.pays(queries, width, dimensions, k):
         return [int8.Int8Screen, Float32Screen]
     return [Float32Screen]

@@ -18,6 +18,18 @@ MAX_DIMENSIONS = 2**16  # or a product could overflow int32
 AS_FLOAT32: tuple = 1.0, 0, torch.float32, "none", [], ""  # the output's scale, zero point and type; no activation
 
 
+def can_screen(width: int, dimensions: int, k: int) -> bool:
+    """Every slab must have far more than k rows to pick the promising ones from."""
+    slab = slabs(width, hardware.tiling(torch.device("cpu")).slab)[0].stop
+    return bool(hardware.int8_query_levels()) and 32 <= dimensions <= MAX_DIMENSIONS and slab >= 32 * (k + 2)
+
+
+def pays(queries: int, width: int, dimensions: int, k: int) -> bool:
+    """Whether the faster product makes up for rounding and for the pairs to follow up, in float32 multiplications."""
+    saved = queries * width * dimensions * (1 - 1 / hardware.int8_speedup())
+    return saved > 150 * dimensions * (queries + width) + queries * (20 + 4 * k) * pair_cost(dimensions)
+
+
 class _Slab(NamedTuple):
     start: int
     packed: Tensor
