@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -36,6 +37,12 @@ def test_evaluate_and_the_release_check(capsys):
     assert main([*EVALUATE, "--out=second", "--fail_above=0.1"]) == 1
     for name in "report.json", "report.html", "copies.csv":
         assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
+
+
+def test_a_closed_pipe_does_not_lose_the_report(monkeypatch):
+    monkeypatch.setattr("gpucopy.cli.commands._say", Mock(side_effect=BrokenPipeError))
+    assert main([*EVALUATE, "--out", "kept"]) == 2
+    assert len(report("kept")["copies"]) == 40
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -57,9 +57,11 @@ def _release_check(rate: float, detection_limit: float, limit: float | None) -> 
 def _evaluate(generated: Any, train: Any, heldout: Any, options: Options) -> gpucopy.Report:
     out, settings = _writable(options["out"]), vars(_take(Settings, options))
     report = gpucopy.evaluate(generated, train=train, heldout=heldout, backbone=options["backbone"], **settings)
-    _say(report)
-    if team.rank() == 0:
-        report.save(out)
+    try:
+        _say(report)
+    finally:  # a closed pipe, as after `| head`, must not lose the report
+        if team.rank() == 0:
+            report.save(out)
     _say(f"Open {out / 'report.html'} to see the closest pairs.")
     return report
 
