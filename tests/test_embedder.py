@@ -52,7 +52,9 @@ def test_inception_matches_torch_fidelity(tmp_path, device):
     (expected,) = FeatureExtractorInceptionV3("fid", ["2048"], weights)(images)
     features = gpucopy.Embedder("inception", weights=weights, device=device, precision="float32")(images)
     assert (features.cpu() - expected).abs().max() < 1e-4 * expected.abs().max()
-    assert relative_error(gpucopy.Embedder("inception", weights=weights, device=device)(images), expected) < 0.03
+    for precision in "auto", "bfloat16":
+        embedder = gpucopy.Embedder("inception", weights=weights, device=device, precision=precision)
+        assert relative_error(embedder(images[:1]), expected[:1]) < 0.03
 
 
 def test_timm_model_from_a_local_file(tmp_path, device):

@@ -36,9 +36,12 @@ class Inception(nn.Module):
                 if isinstance(child, BasicConv2d):
                     setattr(parent, name, nn.Sequential(fuse_conv_bn_eval(child.conv, child.bn), nn.ReLU(inplace=True)))
         *layers, _pool, _classifier = whole.children()
-        self.layers, self.dtype = nn.Sequential(*layers), dtype
-        self.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # In bfloat16 the second convolution alone would move the features by 6%, three times as far as all the rest.
+        exact = 2 if dtype == torch.bfloat16 else 0
+        self.stem, self.layers, self.dtype = nn.Sequential(*layers[:exact]), nn.Sequential(*layers[exact:]), dtype
+        self.layers.to(dtype)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.layers(images.to(self.dtype, memory_format=torch.channels_last))
-        return maps.mean((2, 3), dtype=torch.float32)
+        maps = self.stem(images.contiguous(memory_format=torch.channels_last))
+        return self.layers(maps.to(self.dtype)).mean((2, 3), dtype=torch.float32)
