@@ -4,7 +4,6 @@ Each measurement runs in a process of its own, so that its peak memory is its ow
 """
 
 import argparse
-import itertools
 import json
 import multiprocessing
 import os
@@ -21,7 +20,7 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
-from timing import SPECTRA, Results, machine, synthetic_features, timed
+from timing import Results, machine, synthetic_features, timed
 
 import gpucopy
 from gpucopy.images.resize import thumbnails
@@ -36,34 +35,33 @@ def peak_gigabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def vectors(count, dimensions, seed, spectrum):
+def vectors(count, dimensions, seed):
     rows = torch.empty(count, dimensions)
     for number, part in enumerate(rows.split(5000)):
-        part[:] = synthetic_features(len(part), dimensions, "cpu", seed + number, spectrum)
+        part[:] = synthetic_features(len(part), dimensions, "cpu", seed + number, "shallow")
     return rows
 
 
-def evaluate_features(count, others, spectrum):
+def evaluate_features(count, others):
     sets = {1: count, 10_000: others, 20_000: others}
-    train, heldout, generated = (vectors(size, 384, seed, spectrum) for seed, size in sets.items())
+    train, heldout, generated = (vectors(size, 384, seed) for seed, size in sets.items())
     generated[: others // 20] = train[: others // 20] + 0.01
     seconds, report = timed(lambda: gpucopy.evaluate(generated, train=train, heldout=heldout, device="cpu"), 0)
     size = (count + 2 * others) * 384 * 4 / 1e9
     return {"seconds": seconds, "features GB": size, "peak GB": peak_gigabytes(), "copy rate": report.copy_rate}
 
 
-def features(results, _, sizes=((128_000, 5000), (1_280_000, 5000), (128_000, 50_000)), spectra=("shallow",)):
-    for (count, others), spectrum in itertools.product(sizes, spectra):
-        row = alone(evaluate_features, count, others, spectrum)
-        results.add(f"evaluate {count} / {others} / {others}, {spectrum}", row)
+def features(results, _, sizes=((128_000, 5000), (1_280_000, 5000), (128_000, 50_000))):
+    for count, others in sizes:
+        results.add(f"evaluate {count} / {others} / {others}", alone(evaluate_features, count, others))
 
 
 def million(results, scratch):
-    features(results, scratch, [(1_280_000, 50_000)], SPECTRA)
+    features(results, scratch, [(1_280_000, 50_000)])
 
 
 def precision_and_recall(count):
-    generated, real = (vectors(count, 1024, seed, "shallow") for seed in (1, 1000))
+    generated, real = (vectors(count, 1024, seed) for seed in (1, 1000))
     work = gpucopy.precision_recall
     before = peak_gigabytes()
     return {

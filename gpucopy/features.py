@@ -1,6 +1,7 @@
 """Checks that turn what a user passes as features into (n, d) tensors."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,19 @@ def magnitude(values: Tensor) -> float:
     """The largest absolute value, or NaN, without a copy of the input."""
     least, most = torch.aminmax(values)
     return float(torch.maximum(most, -least))
+
+
+def map_rows(function: Callable[[Tensor], Tensor], rows: Tensor, step: int) -> Tensor:
+    """`function` of `step` rows at a time, written in place.
+
+    A list of small results would pin the large temporaries between them in malloc's heap: gigabytes, at a million rows.
+    """
+    first = function(rows[:step])
+    whole = first.new_empty((len(rows), *first.shape[1:]))
+    whole[:step] = first
+    for start in range(step, len(rows), step):
+        whole[start : start + step] = function(rows[start : start + step])
+    return whole
 
 
 def check_features(values: Any, role: str, minimum: int = 1) -> Tensor:

@@ -8,6 +8,7 @@ from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
 from gpucopy import hardware
+from gpucopy.features import map_rows
 from gpucopy.search.margin import DiscountedMargin, Rounded
 from gpucopy.search.screens import Float32Screen, Job, Screen, Shard, round_rows, slabs
 from gpucopy.search.shortlist import Shortlist
@@ -81,9 +82,8 @@ class Int8Screen(Screen):
         """By their largest coordinate, so that the queries in a block suit one scale."""
         if len(positions) <= self.block:
             return positions
-        peaks, step = torch.empty_like(positions, dtype=torch.float32), max(1, self.sizes.values // self.dimensions)
-        for part, out in zip(positions.split(step), peaks.split(step), strict=True):
-            torch.amax(self._project(job.part(part).queries)[0].abs_(), 1, out=out)
+        step = max(1, self.sizes.values // self.dimensions)
+        peaks = map_rows(lambda part: self._project(job.part(part).queries)[0].abs_().amax(1), positions, step)
         return positions[peaks.argsort()]
 
     def propose(self, job: Job) -> Shortlist:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from gpucopy.features import map_rows
 from gpucopy.hardware import seeded_sample, tiling
 
 STARTS = 10
@@ -28,8 +29,8 @@ def fit_centres(points: Tensor, cells: int, seed: int) -> Tensor:
 def assign(points: Tensor, centres: Tensor) -> Tensor:
     """Each point's nearest centre."""
     origin = centres.double().mean(0)
-    parts = points.split(max(1, tiling(points.device).values // max(points.shape[1], len(centres))))
-    return torch.cat([_scores(part - origin, (centres - origin)[None])[0].min(0).indices for part in parts])
+    step = max(1, tiling(points.device).values // max(points.shape[1], len(centres)))
+    return map_rows(lambda part: _scores(part - origin, (centres - origin)[None])[0].min(0).indices, points, step)
 
 
 def _scores(points: Tensor, centres: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Means, covariances and principal components, in bounded memory."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpucopy.errors import InputError
-from gpucopy.features import magnitude
+from gpucopy.features import magnitude, map_rows
 from gpucopy.hardware import tiling
 
 MAX_DIMENSIONS = 16_384  # a covariance matrix then takes 2 GiB
@@ -23,7 +24,7 @@ def mean_and_covariance(points: Tensor, device: torch.device) -> tuple[Tensor, T
     count, dimensions = points.shape
     if dimensions > MAX_DIMENSIONS:
         raise InputError(f"features may have up to {MAX_DIMENSIONS:,} dimensions here, not {dimensions:,}")
-    mean = torch.stack([part.sum(0, dtype=torch.float64) for part in chunks(points, device)]).sum(0) / count
+    mean = functools.reduce(Tensor.add_, (part.sum(0, dtype=torch.float64) for part in chunks(points, device))) / count
     centre = mean.to(points.dtype)
     # With many points, float32 products of centred chunks, summed in float64, move a Fréchet distance by about 1e-7.
     is_tame = count >= 8 * dimensions and 1e-12 < magnitude(points) < 1e12
@@ -53,13 +54,11 @@ class Projection:
         return cls(mean.to(points.dtype), _leading_eigenvectors(covariance, dimensions).to(points.dtype))
 
     def __call__(self, points: Tensor) -> Tensor:
-        if self.axes is None:
-            return points.to(self.mean.device)
-        projected, filled = self.axes.new_empty((len(points), self.axes.shape[1])), 0
-        for part in chunks(points, self.mean.device, 4 * tiling(self.mean.device).values):
-            projected[filled : filled + len(part)] = (part - self.mean).to(self.axes.dtype) @ self.axes
-            filled += len(part)
-        return projected
+        mean, axes = self.mean, self.axes
+        if axes is None:
+            return points.to(mean.device)
+        step = max(1, 4 * tiling(mean.device).values // points.shape[1])
+        return map_rows(lambda part: (part.to(mean.device) - mean).to(axes.dtype) @ axes, points, step)
 
 
 def _leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:

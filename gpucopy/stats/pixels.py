@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from gpucopy import team
-from gpucopy.features import place
+from gpucopy.features import map_rows, place
 from gpucopy.hardware import tiling
 from gpucopy.search import Index, Neighbours
 
@@ -73,8 +73,8 @@ def mismatch(thumbnails: Tensor, windows: Tensor) -> Tensor:
 
 
 def _describe(describe: Callable[[Tensor], Tensor], thumbnails: Tensor, device: torch.device) -> Tensor:
-    parts = thumbnails.split(8 * tiling(device).matched)
-    return place(torch.cat([describe(part.to(device)).to(thumbnails.device) for part in parts]), device)
+    step = 8 * tiling(device).matched
+    return place(map_rows(lambda part: describe(part.to(device)).to(thumbnails.device), thumbnails, step), device)
 
 
 class PixelIndex:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpucopy.stats.moments import chunks
+from gpucopy.features import map_rows
+from gpucopy.hardware import tiling
 
 
 class Repeats(NamedTuple):
@@ -15,10 +16,14 @@ class Repeats(NamedTuple):
 
 def find_repeats(tables: list[Tensor], device: torch.device) -> Repeats:
     """Rows count as equal if a 64-bit hash of their bits in all the tables is."""
-    keys, generator = torch.zeros(len(tables[0]), dtype=torch.int64, device=device), torch.Generator().manual_seed(0)
-    for table in tables:
-        words = table.contiguous().flatten(1).view(torch.int32)
-        weights = (torch.randint(2**62, words.shape[1:], generator=generator) | 1).to(device)
-        keys += torch.cat([(part * weights).sum(1) for part in chunks(words, device)])
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.stack([_hashes(table, generator, device) for table in tables]).sum(0)
     groups, rows = keys.unique(return_inverse=True)[1], torch.arange(len(keys), device=device)
     return Repeats(*(rows.scatter_reduce(0, groups, rows, end, include_self=False)[groups] for end in ("amin", "amax")))
+
+
+def _hashes(table: Tensor, generator: torch.Generator, device: torch.device) -> Tensor:
+    words = table.contiguous().flatten(1).view(torch.int32)
+    weights = (torch.randint(2**62, words.shape[1:], generator=generator) | 1).to(device)
+    step = max(1, tiling(device).values // len(weights))
+    return map_rows(lambda part: (part.to(device) * weights).sum(1), words, step)
