@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gpucopy.errors import InputError
+from gpucopy.features import map_rows
 from gpucopy.hardware import Device, exact_math, network_dtype, pick_device, seeded, tiling
 from gpucopy.images import backbones
 from gpucopy.settings import DEFAULT_BACKBONE, Precision, check_choice
@@ -70,8 +71,8 @@ class Embedder(nn.Module):
                 f"an Embedder takes a uint8 tensor of shape (n, 3, h, w), not {getattr(images, 'dtype', type(images))} "
                 f"of shape {tuple(getattr(images, 'shape', ()))}. gpucopy.embed takes other forms."
             )
-        pieces = images.expand(-1, 3, -1, -1).split(self.batch_size)
-        return torch.cat([self.run([self.prepare(piece.to(self.device))]) for piece in pieces])
+        images = images.expand(-1, 3, -1, -1)
+        return map_rows(lambda piece: self.run([self.prepare(piece.to(self.device))]), images, self.batch_size)
 
     def run(self, prepared: list[Tensor]) -> Tensor:
         """The features of images that `prepare` has resized. Call it under `exact_math`."""

@@ -40,7 +40,7 @@ class Inception(nn.Module):
         exact = 2 if dtype == torch.bfloat16 else 0
         self.stem, self.layers, self.dtype = nn.Sequential(*layers[:exact]), nn.Sequential(*layers[exact:]), dtype
         self.layers.to(dtype)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         maps = self.stem(images.contiguous(memory_format=torch.channels_last))
