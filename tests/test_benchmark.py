@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpucopy.bench.data import Data
 from gpucopy.cli import main
+from gpucopy.settings import Settings
 from tests.images import scenes, write_folder
 
 
@@ -100,3 +102,11 @@ def test_a_late_failure_keeps_the_draws_before_it(tmp_path):
     config = own_study(tmp_path, "{kind: planted, args: {share: 0.4}, sweep: {num_samples: [100, 999]}}")
     assert main(["benchmark", "--config", str(config), "--out", str(tmp_path)]) == 2
     assert json.loads((tmp_path / "unfinished" / "benchmark.json").read_text())["means"][0]["mean"] == 0.4
+
+
+@pytest.mark.parametrize("form", [np.array, list])
+def test_train_and_unseen_images_do_not_overlap(form):
+    images = scenes(100)
+    data = Data(form(images), None, 40, None, "pixels", Settings(), unseen_size=50)
+    assert np.array_equal(data.train, images[:40]) and np.array_equal(data.unseen, images[40:90])
+    assert len(data.reference.train) == 40

@@ -15,7 +15,9 @@ import gpucopy
 from gpucopy.images.dinov2 import DinoV2
 from gpucopy.images.resize import _weights, resize
 from gpucopy.search import screens
+from gpucopy.search.libraries import CdistScreen
 from gpucopy.search.measure import pair_distances
+from gpucopy.search.shortlist import Shortlist
 from gpucopy.stats import kmeans, pixels
 from tests.images import scenes
 
@@ -100,9 +102,13 @@ def test_no_step_mixes_devices(dinov2, monkeypatch):
                 pixels.mismatch(images, pixels._centre_window(images)[:, None]),
                 kmeans._plus_plus(points, 3, 0),
             ]
-            for kind in screens.Float32Screen, screens.Float64Screen, screens.CdistScreen:
-                tile, margin = kind(points, points[0]).scan(points, 2)
-                results += [*tile.take_best(2), margin.limits(margin.norms)]
+            shard = screens.Shard(points, points.norm(dim=1), points[0], is_offset=True).part(0, 60, gpu)
+            job = screens.Job(points, points[:, 0].double(), 2).part(rows)
+            for kind in screens.Float32Screen, screens.Float64Screen, CdistScreen:
+                margin, tiles = kind(shard, job).scan(job.queries, 2)
+                shortlist = Shortlist(margin, job.radii, 2)
+                shortlist.tighten(next(tiles)[1].lowest(2))
+                results.append(shortlist.limits(margin))
             assert {result.device for result in results} == {gpu}
     finally:
         _weights.cache_clear()

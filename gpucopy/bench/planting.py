@@ -64,7 +64,7 @@ def distort(images: Any, distortion: str, rng: np.random.Generator) -> list[np.n
 
 
 class Planted(NamedTuple):
-    images: Any  # an array; of arrays, where sizes differ
+    images: Any  # a list if `base` was; else an array, of arrays where sizes differ
     sources: np.ndarray  # each image's training image, or −1
 
 
@@ -77,8 +77,8 @@ def plant(
     sources = np.full(len(base), -1)
     sources[slots] = np.resize(among or order, len(slots))
     copies = distort((train[source] for source in sources[slots]), distortion, rng)
-    alike = isinstance(base, np.ndarray) and all(image.shape == base.shape[1:] for image in copies)
-    images = base.copy() if alike else np.fromiter(base, dtype=object)
+    fits = isinstance(base, list) or all(image.shape == base.shape[1:] for image in copies)
+    images = base.copy() if fits else np.fromiter(base, dtype=object)
     for slot, image in zip(slots, copies, strict=True):
         images[slot] = image
     return Planted(images, sources)
