@@ -26,10 +26,10 @@ def read_all(source: Any, role: str, settings: Settings, rows: slice = slice(Non
         return reader.features[rows].cpu().numpy()
     runs = (run for job in reader.decoded([range(reader.count or 0)[rows]]) for run in job.runs)
     arrays = [frame(run, reader.reading.resize, reader.reading.crop).permute(0, 2, 3, 1).numpy() for run in runs]
-    alike = len({array.shape[1:] for array in arrays}) == 1
-    images = (
-        np.concatenate(arrays) if alike else np.fromiter((each for array in arrays for each in array), dtype=object)
-    )
+    if len({array.shape[1:] for array in arrays}) == 1:
+        images = np.concatenate(arrays)
+    else:
+        images = np.fromiter((image for array in arrays for image in array), dtype=object)
     return images[rows] if reader.count is None else images  # a stream can only be read whole
 
 

@@ -55,9 +55,9 @@ class RealSide:
 
     def prepare(self) -> None:
         """Do now, with its checks, the work that would wait for the first samples."""
-        self._detector(self.has_pixels)
-        if self.ct:
+        if self.ct:  # first, as in `assemble`
             _ = self.ct.partition
+        self._detector(self.has_pixels)
 
     def find_copies(self, samples: Embedded) -> tuple[CopyDetector, CopyRateResult]:
         with_pixels = self.has_pixels and samples.thumbnails is not None

@@ -112,12 +112,16 @@ class Reader:
     def decoded(self, wanted: list[range]) -> Iterator[Decoded]:
         """The wanted spans in order, in jobs that never cross from one to the next. A stream is read whole."""
         jobs = [job for span in wanted for job in spans(span, self.job_size)]
-        processes = decoding_processes(sum(map(len, jobs)), self._pixels) if isinstance(self.source, Files | Zip) else 0
-        if processes and isinstance(self.source, Source):
-            probes = (self.source.fetch(job[:1])[0] for job in jobs[:: -(-len(jobs) // 64)])
-            if max(map(likely_pixels, probes)) <= JOB_PIXELS // 4:  # the first image may be the only small one
-                return self._in_processes(jobs, processes)
-        return self._in_threads(jobs)
+        processes = self._processes_for(jobs)
+        return self._in_processes(jobs, processes) if processes else self._in_threads(jobs)
+
+    def _processes_for(self, jobs: list[range]) -> int:
+        processes = decoding_processes(sum(map(len, jobs)), self._pixels)
+        if not processes or not isinstance(self.source, Files | Zip):
+            return 0
+        # The first image may be the only small one.
+        probes = (self.source.fetch(job[:1])[0] for job in jobs[:: -(-len(jobs) // 64)])
+        return processes if max(map(likely_pixels, probes)) <= JOB_PIXELS // 4 else 0
 
     def _in_processes(self, jobs: list[range], processes: int) -> Iterator[Decoded]:
         source: Any = self.source

@@ -38,8 +38,8 @@ def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
         passing = float((torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, None]).float().mean())
         return kept + int8_speedup() * (kept * dimensions * (1 / count + 1 / width) + passing * pair_cost(dimensions))
 
-    best = min(widths, key=cost)
-    return _spread(axes[:, :best]) if cost(best) < 0.85 * dimensions else None
+    least, best = min((cost(kept), kept) for kept in widths)
+    return _spread(axes[:, :best]) if least < 0.85 * dimensions else None
 
 
 def _random(rows: int, columns: int) -> Tensor:
