@@ -79,18 +79,20 @@ def network_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if cpu_has("avx512_bf16", "amx_bf16") else torch.float32
 
 
-def int8_query_levels() -> int:
-    """The largest magnitude a query may take in a CPU int8 product; 0 where there is no fast one."""
-    if not (torch.backends.mkldnn.is_available() and cpu_has("avx2")):
-        return 0
-    # Without VNNI, pairs of products are summed in 16 bits, which only 7-bit queries cannot saturate.
-    capped = any(name in os.environ for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"))
-    return 127 if cpu_has("avx512_vnni", "avx_vnni") and not capped else 63
+@functools.cache
+def jit_instructions() -> frozenset[str]:
+    """The instruction sets that Numba compiles for here, by LLVM's names."""
+    if not (cpu_has("avx2") and importlib.util.find_spec("numba")):
+        return frozenset()
+    import numba.core.codegen
+
+    config: Any = numba.config
+    features = numba.core.codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return frozenset(name[1:] for name in features.split(",") if name.startswith("+") and not config.DISABLE_JIT)
 
 
-def int8_speedup() -> int:
-    """Roughly how many times faster than in float32 this CPU multiplies in int8."""
-    return 8 if int8_query_levels() == 127 else 2
+def runs_numba(device: torch.device) -> bool:
+    return device.type == "cpu" and "avx2" in jit_instructions()
 
 
 @functools.cache

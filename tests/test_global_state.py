@@ -15,9 +15,9 @@ import gpucopy
 from gpucopy.images.dinov2 import DinoV2
 from gpucopy.images.resize import _weights, resize
 from gpucopy.search import screens
+from gpucopy.search.job import Job, Shard
 from gpucopy.search.libraries import CdistScreen
 from gpucopy.search.measure import pair_distances
-from gpucopy.search.shortlist import Shortlist
 from gpucopy.stats import kmeans, pixels
 from tests.images import scenes
 
@@ -102,13 +102,11 @@ def test_no_step_mixes_devices(dinov2, monkeypatch):
                 pixels.mismatch(images, pixels._centre_window(images)[:, None]),
                 kmeans._plus_plus(points, 3, 0),
             ]
-            shard = screens.Shard(points, points.norm(dim=1), points[0], is_offset=True).part(0, 60, gpu)
-            job = screens.Job(points, points[:, 0].double(), 2).part(rows)
+            shard = Shard(points, points.norm(dim=1), points[0], is_offset=True, suits_float32=True)
+            job = Job(points, points[:, 0].double(), 2).part(rows)
             for kind in screens.Float32Screen, screens.Float64Screen, CdistScreen:
                 margin, tiles = kind(shard, job).scan(job.queries, 2)
-                shortlist = Shortlist(margin, job.radii, 2)
-                shortlist.tighten(next(tiles)[1].lowest(2))
-                results.append(shortlist.limits(margin))
+                results.append(margin.limits(margin.radii(next(tiles)[1].lowest(2).amax(1))))
             assert {result.device for result in results} == {gpu}
     finally:
         _weights.cache_clear()

@@ -11,7 +11,8 @@ import gpucopy
 from gpucopy import hardware
 from gpucopy.errors import InputError, MissingExtraError
 from gpucopy.search import Index, backends, int8, screens, subspace
-from gpucopy.search.margin import DiscountedMargin, Rounded
+from gpucopy.search.job import Job, Shard
+from gpucopy.search.tensor_cores import TensorCoreScreen
 from gpucopy.search.tiles import DenseTile, GroupTile
 
 
@@ -49,17 +50,25 @@ KINDS += ["constant", "huge", "large", "small", "tiny"]
 
 
 @pytest.fixture
-def always_int8(monkeypatch):
-    """On a CPU, jobs as small as these would be screened in float32."""
-    monkeypatch.setattr(int8, "pays", lambda *_: True)
+def always_indexed(monkeypatch):
+    """On x86, jobs as small as these would go straight to the kernel."""
+    monkeypatch.setattr(gpucopy.search.index, "is_one_call", lambda *_: False)
 
 
-@pytest.fixture(params=["auto", "int8", "cdist", "faiss"])
+@pytest.fixture
+def plain_torch(monkeypatch):
+    """As on a CPU that is not x86."""
+    monkeypatch.setattr(hardware, "jit_instructions", frozenset)
+
+
+@pytest.fixture(params=["auto", "always_indexed", "plain_torch", "cdist", "faiss"])
 def backend(request, device):
     if request.param == "faiss" and not pytest.importorskip("faiss").get_num_gpus() and device.type == "cuda":
         pytest.skip("needs faiss-gpu")
-    if request.param == "int8":
-        request.getfixturevalue("always_int8")
+    if request.param in ("always_indexed", "plain_torch"):
+        if device.type == "cuda":
+            pytest.skip("the same as auto")
+        request.getfixturevalue(request.param)
         return "auto"
     return request.param
 
@@ -147,11 +156,12 @@ def plain_tensor_cores(monkeypatch):
 
 
 @pytest.fixture
-def always_project(always_int8, monkeypatch):
+def always_project(monkeypatch):
     def axes(shard, job):
         return subspace._spread(subspace._leading_axes(torch.nn.functional.normalize(shard.centred(shard.rows)), 48))
 
     monkeypatch.setattr(int8, "cheapest_axes", axes)
+    monkeypatch.setattr(subspace, "worth_a_trial", lambda *_: True)
 
 
 @pytest.fixture
@@ -166,7 +176,7 @@ def screens_used(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_tensor_core_screen_around_plain_kernels(kind, plain_tensor_cores, screens_used):
     assert_exact(*awkward(kind, 301, 4099, 67), 3, "auto", "cpu")
-    assert isinstance(screens_used[0], screens.TensorCoreScreen) or kind == "huge"
+    assert isinstance(screens_used[0], TensorCoreScreen) or kind == "huge"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -175,47 +185,30 @@ def test_projected_screen_matches_float64(kind, always_project):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "huge"])
-@pytest.mark.parametrize("stand_in", [None, "always_int8", "always_project", "plain_tensor_cores"])
+@pytest.mark.parametrize("stand_in", [None, "plain_tensor_cores"])
 def test_margins_bracket_every_pair(kind, stand_in, device, request, monkeypatch):
     """The proof itself: a row is listed at its own distance, and is never certified inside a smaller ball."""
     if stand_in:
         request.getfixturevalue(stand_in)
-    monkeypatch.setattr(int8, "pair_cost", lambda _: 1)  # with the next, so that no query counts as crowded
-    for tile in DenseTile, GroupTile:
+    for tile in DenseTile, GroupTile:  # so that no query counts as crowded
         monkeypatch.setattr(tile, "below", lambda self, limits, _, below=tile.below: below(self, limits, 10**6))
     device = torch.device("cpu") if stand_in else device
     queries, database = (torch.from_numpy(part).to(device) for part in awkward(kind, 260, 3000, 96))
     exact = torch.from_numpy(cdist(queries.cpu().double(), database.cpu().double())).to(device)
-    job = screens.Job(queries, exact.sort(1).values[:, 5], 0)
+    job = Job(queries, exact.sort(1).values[:, 5], 0)
     for screen in [*backends.choose_screens("auto", device, 260, database.shape, 0), screens.Float64Screen]:
-        shortlist = screen(Index(database)._whole, job).propose(job)
-        balls, rows, scores, _ = shortlist.candidates()
+        if not issubclass(screen, screens.TiledScreen):
+            continue
+        (balls, rows, scores, _), margin = screen(Shard.of(database), job).propose(job)
         listed = torch.zeros_like(exact, dtype=torch.bool)
         listed[balls, rows] = True
         assert listed[exact <= job.radii[:, None]].all()
-        certain = scores <= shortlist.margin.limits(job.radii, side=-1)[balls]
+        certain = scores <= margin.limits(job.radii, side=-1)[balls]
         assert (exact[balls, rows] <= job.radii[balls])[certain].all()
 
 
-@pytest.mark.parametrize("exact_queries", [False, True])
-def test_int8_margin_holds_when_every_rounding_error_lines_up(exact_queries):
-    """Random errors cancel, so that a far looser bound would pass on random data."""
-    rng = np.random.default_rng(0)
-    queries, rows = torch.from_numpy(rng.standard_normal((2, 500, 64)).astype(np.float32))
-    rows = queries + (rows - queries) * torch.from_numpy(10 ** rng.uniform(-3, 0, (500, 1))).float()
-    apart = torch.nn.functional.normalize(rows - queries) * torch.from_numpy(rng.uniform(0, 0.2, (2, 500, 1))).float()
-    moved = queries - apart[0] * (not exact_queries), rows + apart[1]
-    query, row = (
-        Rounded(to, to.norm(dim=1), (to - start).norm(dim=1)) for start, to in zip((queries, rows), moved, strict=True)
-    )
-    scores = DiscountedMargin.squares(row, 64) - 2 * (query.values * row.values).sum(1)
-    distances = (queries.double() - rows.double()).norm(dim=1)
-    assert (scores <= DiscountedMargin(query, 64).limits(distances)).all()
-    assert (scores > DiscountedMargin(query, 64).limits(0.97 * distances)).any()
-
-
 @pytest.mark.parametrize("kind", ["plain", "offset"])
-def test_ordinary_data_needs_no_finer_screen(kind, always_int8, device, screens_used):
+def test_ordinary_data_needs_no_finer_screen(kind, always_indexed, device, screens_used):
     queries, database = awkward(kind, 500, 20000, 64)
     gpucopy.knn(queries, database, 5, device=device)
     assert [type(screen) for screen in screens_used] == backends.choose_screens("auto", device, 500, database.shape, 5)[
@@ -223,11 +216,10 @@ def test_ordinary_data_needs_no_finer_screen(kind, always_int8, device, screens_
     ]
 
 
-@pytest.mark.skipif(not hardware.int8_query_levels(), reason="needs an int8 product")
+@pytest.mark.skipif(not hardware.runs_numba(torch.device("cpu")), reason="needs x86")
 @pytest.mark.parametrize("decaying", [False, True])
-def test_large_searches_project_only_where_it_pays(decaying, always_int8, screens_used, monkeypatch):
-    monkeypatch.setattr(subspace, "WORTH_A_TRIAL", 1)
-    monkeypatch.setattr(subspace, "int8_speedup", lambda: 2)
+def test_large_searches_project_only_where_it_pays(decaying, always_indexed, screens_used, monkeypatch):
+    monkeypatch.setattr(subspace, "worth_a_trial", lambda *_: True)
     queries, database = (with_decaying_spectrum if decaying else awkward)("plain", 2000, 6000, 384)
     found = gpucopy.knn(queries, database, 2, device="cpu")
     np.testing.assert_array_equal(found.indices[::20], brute_force(queries[::20], database, 2)[1])
@@ -237,7 +229,7 @@ def test_large_searches_project_only_where_it_pays(decaying, always_int8, screen
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_jobs_match_float64(seed, always_int8, monkeypatch, device):
+def test_random_jobs_match_float64(seed, always_indexed, monkeypatch, device):
     rng = np.random.default_rng(seed)
     sizes = {"shard_rows": int(rng.integers(3000, 9000)), "slab": int(rng.integers(300, 3000)), "scores": 2**18}
     for name in "_CPU", "_CUDA":
@@ -261,14 +253,14 @@ def test_ball_tests_match_float64(kind, rank, small_tiles, backend, device):
 
 
 @pytest.mark.parametrize("clusters", [30, 100, 300])
-def test_queries_that_are_crowded_only_over_several_slabs(clusters, always_int8, device):
+def test_queries_that_are_crowded_only_over_several_slabs(clusters, always_indexed, device):
     rng = np.random.default_rng(0)
     points = rng.standard_normal((clusters, 64))[rng.integers(0, clusters, 40_256)] + rng.normal(0, 1e-2, (40_256, 64))
     assert_exact(*np.split(points.astype(np.float32), [256]), 1, "auto", device)
 
 
 @pytest.mark.parametrize("members", [30, 100, 300])
-def test_balls_that_are_crowded_only_over_several_slabs(members, always_int8, device):
+def test_balls_that_are_crowded_only_over_several_slabs(members, always_indexed, device):
     centres, database = awkward("plain", 256, 40_000, 64)
     radii = np.sort(cdist(centres, database), 1)[:, members - 1 : members + 1].mean(1)
     radii[0] *= -1
@@ -279,7 +271,7 @@ def test_balls_that_are_crowded_only_over_several_slabs(members, always_int8, de
     assert torch.cat(balls).bincount().tolist() == [0] + [members] * 255
 
 
-def test_many_dimensions_with_a_small_offset_need_no_float64(screens_used):
+def test_many_dimensions_with_a_small_offset_need_no_float64(plain_torch, screens_used):
     queries, database = torch.rand(1040, 4096, generator=torch.Generator().manual_seed(0)).add(0.3).split([40, 1000])
     gpucopy.knn(queries, database, 5, device="cpu")
     assert [type(screen) for screen in screens_used] == [screens.Float32Screen]

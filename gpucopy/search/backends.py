@@ -5,9 +5,10 @@ from typing import get_args
 import torch
 
 from gpucopy import hardware
-from gpucopy.search import int8
+from gpucopy.search import int8, subspace
 from gpucopy.search.libraries import CdistScreen, FaissScreen, TreeScreen, import_faiss
-from gpucopy.search.screens import Float32Screen, Screen, TensorCoreScreen
+from gpucopy.search.screens import Float32Screen, Screen
+from gpucopy.search.tensor_cores import TensorCoreScreen
 from gpucopy.settings import Backend, check_choice
 
 
@@ -26,8 +27,16 @@ def choose_screens(backend: str, device: torch.device, queries: int, shape: torc
         return [FaissScreen]
     if hardware.runs_triton(device) and width >= 8 * TensorCoreScreen.GROUP * (k or 1) and dimensions >= 16:
         return [TensorCoreScreen, Float32Screen]
-    if on_cpu and k and dimensions <= 6 and min(queries, width) >= 256:
+    fuses = int8.can_screen(device, dimensions, k)
+    if on_cpu and k and dimensions <= 6 and min(queries, width) >= (4096 if fuses else 256):
         return [TreeScreen]
-    if on_cpu and int8.can_screen(width, dimensions, k) and int8.pays(queries, width, dimensions, k):
-        return [int8.Int8Screen, Float32Screen]
+    if fuses:
+        large = subspace.worth_a_trial(queries, width, dimensions)
+        return [int8.ProjectedScreen if large else int8.Int8Screen, Float32Screen]
     return [Float32Screen]
+
+
+def is_one_call(backend: str, device: torch.device, queries: int, shape: torch.Size, k: int) -> bool:
+    """Whether the int8 kernel alone would do this search within a second or so."""
+    is_short = backend == "auto" and queries > 0 and (queries + 64) * shape[0] * (shape[1] + 64) < 2**37
+    return is_short and choose_screens(backend, device, queries, shape, k)[0] is int8.Int8Screen

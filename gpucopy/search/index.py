@@ -1,4 +1,4 @@
-"""The step that every back end shares: measure the candidates exactly, and keep the nearest."""
+"""The part that every back end shares: go through shards and ever finer screens, and keep the nearest rows."""
 
 import functools
 from collections.abc import Callable
@@ -7,20 +7,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from gpucopy import team
 from gpucopy.errors import InputError
-from gpucopy.features import Features, as_features, check_features, check_finite, magnitude, place_sets
+from gpucopy.features import Features, as_features, check_finite, magnitude, place_sets
 from gpucopy.hardware import Device, exact_math, tiling
-from gpucopy.search.backends import check_backend, choose_screens
-from gpucopy.search.measure import pair_distances
-from gpucopy.search.screens import Float64Screen, Job, Screen, Shard, slabs
-from gpucopy.search.shortlist import Shortlist
-from gpucopy.search.tiles import by_query
-
-FLOAT32_MAGNITUDE = 1e14  # larger values could overflow float32 scores
-TOLERABLE_OFFSET = 6000  # d × ‖x‖² / ‖x − centre‖², above which rows are centred for float32
+from gpucopy.search import int8
+from gpucopy.search.backends import check_backend, choose_screens, is_one_call
+from gpucopy.search.job import FLOAT32_MAGNITUDE, Job, Shard, slabs
+from gpucopy.search.screens import Float64Screen, Screen
 
 
 class Neighbours(NamedTuple):
@@ -28,17 +23,8 @@ class Neighbours(NamedTuple):
     indices: Tensor
 
 
-class _Block(NamedTuple):
-    """Some queries, screened against one shard."""
-
-    positions: Tensor  # among all queries
-    queries: Tensor
-    rows: Tensor
-    offset: int  # of the shard in the database
-    shortlist: Shortlist
-
-
-Settle = Callable[[_Block], Tensor]  # acts on a block's candidates, and says which queries need a finer screen
+# Takes a screen, its first row, a block of queries and their positions. Says which of them need a finer screen.
+Settle = Callable[[Screen, int, Job, Tensor], Tensor]
 
 
 class Index:
@@ -50,15 +36,8 @@ class Index:
     def __init__(self, database: Tensor, backend: str = "auto", device: torch.device | None = None) -> None:
         self.database, self.backend, self.device = database, backend, device or database.device
         check_backend(backend, self.device)
-        # A median, so that outliers do not drag the centre away from the bulk.
-        sample = database[:: -(-len(database) // 17)].to(self.device)
-        centre = sample.sort(0).values[len(sample) // 2]
-        # A float32 score errs in proportion to d and to the points' squared norms.
-        spreads = vector_norm(sample - centre, dim=1) * max(0, TOLERABLE_OFFSET / (len(centre) + 32) - 1) ** 0.5
-        is_offset = bool((spreads < vector_norm(centre)).sum() > len(sample) // 2)
-        self._whole = Shard(database, vector_norm(database, dim=1), centre, is_offset)
-        self.suits_float32 = float(self._whole.norms.amax()) <= FLOAT32_MAGNITUDE  # and is finite
-        self._screens: dict[tuple[int, type[Screen]], Screen] = {}  # by the shard's first row
+        self._shards: dict[int, Shard] = {}  # by their first row, as are the screens
+        self._screens: dict[tuple[int, type[Screen]], Screen] = {}
 
     @exact_math()
     def search(self, queries: Tensor, k: int, within: Tensor | None = None) -> Neighbours:
@@ -97,13 +76,15 @@ class Index:
         shards = slabs(count, min(sizes.shard_rows, (sizes.shard if resident else sizes.shard // 16) // dimensions + 1))
         shape = torch.Size((shards[0].stop, dimensions))
         kinds = choose_screens(self.backend, self.device, len(job.queries), shape, job.k)
-        if not self.suits_float32 or magnitude(job.queries) > FLOAT32_MAGNITUDE:
+        if magnitude(job.queries) > FLOAT32_MAGNITUDE:
             kinds = []
         order = torch.arange(len(job.queries), device=self.device)
         for rows in shards:
-            shard, pending = self._whole.part(rows.start, rows.stop, self.device), order
+            shard, pending = self._shards.get(rows.start) or Shard.of(self.database[rows].to(self.device)), order
+            if resident:
+                self._shards[rows.start] = shard
             for kind in kinds:
-                if len(pending):
+                if len(pending) and shard.suits_float32:
                     screen = self._screens.get((rows.start, kind)) or kind(shard, job)
                     if resident and kind is kinds[0] and (len(shards) == 1 or not screen.copies_rows):
                         self._screens[rows.start, kind] = screen
@@ -111,48 +92,40 @@ class Index:
             # In pieces, as the last resort copies its rows in float64.
             for piece in slabs(len(shard.rows), min(sizes.slab, sizes.shard // 32 // dimensions + 1)):
                 if len(pending):
-                    part = shard.part(piece.start, piece.stop, self.device)
-                    _offer(Float64Screen(part, job), job, pending, rows.start + piece.start, settle)
+                    _offer(
+                        Float64Screen(Shard.of(shard.rows[piece]), job), job, pending, rows.start + piece.start, settle
+                    )
 
 
 def _offer(screen: Screen, job: Job, pending: Tensor, offset: int, settle: Settle) -> Tensor:
     """Returns the queries that need a finer screen."""
     step = max(1, min(screen.block, screen.sizes.scores // (4 * job.k + screen.dimensions)))
-    pending, count = screen.arrange(job, pending), -(-len(pending) // step)
+    count = -(-len(pending) // step)
     left = torch.ones_like(pending, dtype=torch.bool)  # in one piece: small leftovers between tiles fragment the heap
     for positions, crowded in zip(pending.tensor_split(count), left.tensor_split(count), strict=True):
-        block = job.part(positions)
-        crowded[:] = settle(_Block(positions, block.queries, screen.shard.rows, offset, screen.propose(block)))
+        crowded[:] = settle(screen, offset, job.part(positions), positions)
         if 2 * crowded.sum() > len(crowded):  # this screen is too coarse for this data
             break
     return pending[left]
 
 
-def _improve(nearest: Neighbours, block: _Block) -> Tensor:
-    """Fold a block's true neighbours into `nearest`."""
-    queries, rows, _, crowded = block.shortlist.candidates()
-    if len(queries):
-        distances = pair_distances(block.queries, block.rows, queries, rows)
-        present, (distances, rows) = by_query(queries, (distances, torch.inf), (rows + block.offset, 0))
-        positions = block.positions[present]
-        # By index first, so that the stable sort breaks ties. Those found before have lower indices still.
-        rows, by_index = rows.sort(1)
-        distances, order = torch.cat([nearest.distances[positions], distances.gather(1, by_index)], 1).sort(
-            dim=1, stable=True
-        )
-        k = nearest.distances.shape[1]
-        nearest.indices[positions] = torch.cat([nearest.indices[positions], rows], 1).gather(1, order[:, :k])
-        nearest.distances[positions] = distances[:, :k]
+def _improve(nearest: Neighbours, screen: Screen, offset: int, block: Job, positions: Tensor) -> Tensor:
+    """Fold a block's neighbours into `nearest`. Those found before have lower indices, and so win ties."""
+    queries, distances, rows, crowded = screen.nearest(block)
+    positions = positions[queries]
+    distances, order = torch.cat([nearest.distances[positions], distances], 1).sort(dim=1, stable=True)
+    nearest.indices[positions] = torch.cat([nearest.indices[positions], rows + offset], 1).gather(
+        1, order[:, : block.k]
+    )
+    nearest.distances[positions] = distances[:, : block.k]
     return crowded
 
 
-def _test_balls(visit: Callable[[Tensor, Tensor], object], block: _Block) -> Tensor:
-    (queries, rows, scores, crowded), radii = block.shortlist.candidates(), block.shortlist.radii
-    inside = scores <= block.shortlist.margin.limits(radii, side=-1)[queries]
-    doubtful = (~inside).nonzero()[:, 0]
-    distances = pair_distances(block.queries, block.rows, queries[doubtful], rows[doubtful])
-    inside[doubtful] = distances <= radii[queries[doubtful]]
-    visit(block.positions[queries[inside]], rows[inside] + block.offset)
+def _test_balls(
+    visit: Callable[[Tensor, Tensor], object], screen: Screen, offset: int, block: Job, positions: Tensor
+) -> Tensor:
+    balls, rows, crowded = screen.members(block)
+    visit(positions[balls], rows + offset)
     return crowded
 
 
@@ -174,12 +147,21 @@ def knn(queries: Features, database: Features, k: int, backend: str = "auto", *,
     ([[0.0, 5.0]], [[1, 0]])
     """
     home = queries.device if isinstance(queries, Tensor) else torch.device("cpu")
-    asked, rows = check_features(queries, "queries", 0), as_features(database, "database", 0)
+    asked, rows = as_features(queries, "queries", 0), as_features(database, "database", 0)
     chosen, (asked, rows) = place_sets(device, queries=asked, database=rows)
     if not isinstance(k, Integral) or not 1 <= k <= len(rows):
         raise InputError(f"k must be a whole number from 1 to the database's {len(rows)} rows, not {k!r}")
-    index = Index(rows, backend, chosen)
-    if not index.suits_float32:  # which spares ordinary data a pass: a quarter of the time, for a few queries
-        check_finite(rows, "database")
-    distances, indices = index.search(asked, int(k))
+
+    def through_an_index(some: Tensor) -> Neighbours:
+        check_finite(asked, "queries")
+        return Index(check_finite(rows, "database"), backend, chosen).search(some, int(k))
+
+    # A short search costs less than an index, or than checking its input. The kernel gives up on what would fail that.
+    if is_one_call(backend, chosen, len(asked), rows.shape, k):
+        lists = int8.nearest(asked, rows, int(k))
+        distances, indices, crowded = map(torch.from_numpy, lists)
+        if lists.crowded.any():
+            distances[crowded], indices[crowded] = through_an_index(asked[crowded])
+    else:
+        distances, indices = through_an_index(asked)
     return Neighbours(distances.to(home, torch.promote_types(asked.dtype, rows.dtype)), indices.to(home))

@@ -66,29 +66,6 @@ class WorstRow(NamedTuple):
         return cls(errors.amax(), (errors / (norms - errors).clamp(min=1e-300)).amax())
 
 
-class DiscountedMargin:
-    """For int8, where the worst row's error is too much to allow for. Each row's own comes off its score instead.
-
-    That uses (r + e)² ≤ (1 + η) r² + (1 + 1/η) e². Such scores rule rows out, but say nothing of those that pass.
-    """
-
-    ETA = 1 / 64  # about a row's error over a neighbour's distance, where the inequality is tight
-
-    def __init__(self, queries: Rounded, dimensions: int) -> None:
-        noise = _noise(dimensions, torch.float32)
-        self._errors = (1 + noise) * queries.errors.double()
-        self._offsets = _underflow(dimensions, torch.float32) - (1 - 2 * noise) * queries.norms.double().square()
-
-    @classmethod
-    def squares(cls, rows: Rounded, dimensions: int) -> Tensor:
-        """What stands for ‖x̂‖² in the scores."""
-        noise = _noise(dimensions, torch.float32)
-        return (1 - 2 * noise) * rows.norms.square() - (1 + 1 / cls.ETA) * ((1 + noise) * rows.errors).square()
-
-    def limits(self, radii: Tensor) -> Tensor:
-        return self._offsets.add((radii + self._errors).square_(), alpha=(1 + self.ETA) * (1 + 1e-6))
-
-
 def _noise(dimensions: int, dtype: torch.dtype) -> float:
     """Twice the relative error of centring and then summing d products."""
     return (dimensions + 32) * torch.finfo(dtype).eps

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpucopy.hardware import runs_triton, tiling
+from gpucopy.hardware import runs_numba, runs_triton, tiling
 
 
 def pair_distances(queries: Tensor, database: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -13,6 +13,11 @@ def pair_distances(queries: Tensor, database: Tensor, rows: Tensor, columns: Ten
 
         return kernels.pair_distances(queries, database, rows, columns)
     distances = torch.empty(len(rows), dtype=torch.float64, device=queries.device)
+    if runs_numba(queries.device):
+        from gpucopy.search.x86 import kernels as x86
+
+        x86.pair_distances(*(each.contiguous().numpy() for each in (queries, database, rows, columns, distances)))
+        return distances
     step = max(1, tiling(queries.device).values // queries.shape[1])
     for row, column, out in zip(rows.split(step), columns.split(step), distances.split(step), strict=True):
         difference = database.index_select(0, column).double().sub_(queries.index_select(0, row).double())

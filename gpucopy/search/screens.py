@@ -1,49 +1,23 @@
-"""Screens score every query against a shard in low precision, and propose the rows that their error leaves in doubt."""
+"""Screens score every query against a shard in low precision, and measure the rows that their error leaves in doubt."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from gpucopy.hardware import tiling
-from gpucopy.search.margin import Margin, Rounded, RoundedMargin, WorstRow
-from gpucopy.search.shortlist import Shortlist
-from gpucopy.search.tiles import DenseTile, GroupTile, Tile, padded
+from gpucopy.search.job import Job, Members, Ranking, Shard, slabs
+from gpucopy.search.margin import Margin
+from gpucopy.search.measure import pair_distances
+from gpucopy.search.tiles import Candidates, DenseTile, Tile, by_query, padded
 
 Tiles = Iterator[tuple[int, Tile]]  # each with its first row
 
 
-class Shard(NamedTuple):
-    rows: Tensor
-    norms: Tensor
-    centre: Tensor
-    is_offset: bool  # so far from the origin that floating-point products must be centred too
-
-    def part(self, start: int, stop: int, device: torch.device) -> "Shard":
-        return self._replace(rows=self.rows[start:stop].to(device), norms=self.norms[start:stop].to(device))
-
-    def centred(self, points: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return (points.to(torch.promote_types(points.dtype, dtype)) - self.centre).to(dtype)
-
-
-class Job(NamedTuple):
-    """Find each query's k nearest rows within its radius or, if k is 0, all of them."""
-
-    queries: Tensor
-    radii: Tensor
-    k: int
-
-    def part(self, positions: Tensor) -> "Job":
-        queries = self.queries.index_select(0, positions.to(self.queries.device))
-        return Job(queries.to(positions.device), self.radii[positions], self.k)
-
-
 class Screen(ABC):
-    copies_rows = False  # at their full size
+    copies_rows = False  # at about their full size
 
     def __init__(self, shard: Shard, job: Job) -> None:
         self.shard, self.sizes = shard, tiling(shard.rows.device)
@@ -54,16 +28,15 @@ class Screen(ABC):
         """How many queries to take at once."""
         return self.sizes.scores // padded(min(self.width, self.sizes.slab))
 
-    def arrange(self, job: Job, positions: Tensor) -> Tensor:
-        """The order in which to take these queries."""
-        return positions
+    @abstractmethod
+    def nearest(self, job: Job) -> Ranking: ...
 
     @abstractmethod
-    def propose(self, job: Job) -> Shortlist: ...
+    def members(self, job: Job) -> Members: ...
 
 
-class FineScreen(Screen):
-    """Its scores are near enough to the truth to bound the k-th distance themselves."""
+class TiledScreen(Screen):
+    """Goes through a shard tile by tile, and at the end measures the pairs that are still in doubt."""
 
     def budget(self, width: int, k: int) -> int:
         """A query's candidates in a tile, beyond which screening again, more finely, is cheaper than measuring them."""
@@ -72,37 +45,38 @@ class FineScreen(Screen):
     @abstractmethod
     def scan(self, queries: Tensor, k: int) -> tuple[Margin, Tiles]: ...
 
-    def propose(self, job: Job) -> Shortlist:
+    def propose(self, job: Job) -> tuple[Candidates, Margin]:
+        """Every row that may lie within its query's radius. In a search for k, the radii shrink as rows are seen."""
         margin, tiles = self.scan(job.queries, job.k or 1)
-        shortlist = Shortlist(margin, job.radii, job.k)
+        best = job.radii.new_full((len(job.radii), job.k), torch.inf, dtype=margin.dtype)
+        limits, parts = margin.limits(job.radii), []
         for start, tile in tiles:
             if job.k:
-                shortlist.tighten(tile.lowest(job.k))
-            found = tile.below(shortlist.limits(margin), self.budget(tile.width, job.k))
-            shortlist.add(found._replace(rows=found.rows + start))
+                best = torch.cat([best, tile.lowest(job.k)], 1).topk(job.k, largest=False, sorted=False).values
+                limits = torch.fmin(limits, margin.limits(margin.radii(best.amax(1))))
+            found = tile.below(limits, self.budget(tile.width, job.k))
+            limits.masked_fill_(found.crowded, -torch.inf)
+            parts.append(found._replace(rows=found.rows + start))
             del tile  # so that the next one can have its memory, which is in the cache
-        return shortlist
+        return parts[0] if len(parts) == 1 else Candidates.join([part.within(limits) for part in parts]), margin
+
+    def nearest(self, job: Job) -> Ranking:
+        queries, rows, _, crowded = self.propose(job)[0]
+        distances = pair_distances(job.queries, self.shard.rows, queries, rows)
+        present, (distances, rows) = by_query(queries, (distances, torch.inf), (rows, 0))
+        rows, rising = rows.sort(1)
+        return Ranking(present, distances.gather(1, rising), rows, crowded)
+
+    def members(self, job: Job) -> Members:
+        (balls, rows, scores, crowded), margin = self.propose(job)
+        inside = scores <= margin.limits(job.radii, side=-1)[balls]
+        doubtful = (~inside).nonzero()[:, 0]
+        distances = pair_distances(job.queries, self.shard.rows, balls[doubtful], rows[doubtful])
+        inside[doubtful] = distances <= job.radii[balls[doubtful]]
+        return Members(balls[inside], rows[inside], crowded)
 
 
-def slabs(width: int, most: int) -> list[slice]:
-    """Equal stretches of at most `most` rows."""
-    count = -(-width // most)
-    return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
-
-
-def round_rows(rows: Tensor, rounding: Callable[[Tensor], Rounded]) -> Rounded:
-    """A piece at a time, written in place: nothing else has the size of the shard."""
-    whole, step = None, max(1, tiling(rows.device).values // rows.shape[1])
-    for start in range(0, len(rows), step):
-        piece = rounding(rows[start : start + step])
-        whole = whole or Rounded(*(part.new_empty((len(rows), *part.shape[1:])) for part in piece))
-        for target, part in zip(whole, piece, strict=True):
-            target[start : start + step] = part
-    assert whole
-    return whole
-
-
-class Float32Screen(FineScreen):
+class Float32Screen(TiledScreen):
     """Most data is used where it lies, so that a search for a few queries reads it only once more."""
 
     dtype = torch.float32
@@ -135,20 +109,14 @@ class Float32Screen(FineScreen):
             torch.addmm(squares, moved, values.T, alpha=-2, out=scores[:, : len(values)])
         return DenseTile(scores, k)
 
-    def pair_scores(self, moved: Tensor, queries: Tensor, rows: Tensor) -> Tensor:
-        """The scores of listed pairs only."""
-        # This gradient is each listed pair's dot product, and unlike indexing it copies no row.
-        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(moved, self.values, rows, queries, queries, 0)
-        return self.squares.take(rows).sub_(dots, alpha=2)
-
 
 class Float64Screen(Float32Screen):
     """The last resort, which lists every candidate however many there are."""
 
     dtype = torch.float64
 
-    def __init__(self, shard: Shard, job: Job) -> None:
-        super().__init__(shard._replace(is_offset=True), job)
+    def _moved(self, points: Tensor) -> Tensor:
+        return self.shard.centred(points, self.dtype)
 
     @property
     def block(self) -> int:
@@ -156,38 +124,3 @@ class Float64Screen(Float32Screen):
 
     def budget(self, width: int, k: int) -> int:
         return width
-
-
-class TensorCoreScreen(FineScreen):
-    """A float16 product fused with its reduction, so that scores never reach the GPU's memory."""
-
-    GROUP = 128
-    TAGGING = GROUP * 2.0**-23  # the member's number overwrites a score's last bits
-
-    def __init__(self, shard: Shard, job: Job) -> None:
-        super().__init__(shard, job)
-        low, high = torch.aminmax(shard.rows)
-        self.scale = 2.0 ** min(60, 14 - math.frexp(float(high - low))[1])
-        rows = round_rows(shard.rows, self._round)
-        self.values, self.squares, self.worst = rows.values, rows.norms.square(), WorstRow.of(rows)
-
-    @property
-    def block(self) -> int:
-        return self.sizes.scores * (self.GROUP // 2) // self.width
-
-    def budget(self, width: int, k: int) -> int:
-        return super().budget(width, k) + (k + 2) * self.GROUP
-
-    def _round(self, points: Tensor) -> Rounded:
-        from gpucopy.search import kernels
-
-        values, norms, errors = kernels.round_to_half(self.shard.centred(points), self.scale)
-        return Rounded(values, norms, errors + 4 * torch.finfo(errors.dtype).eps * (norms + errors))
-
-    def scan(self, queries: Tensor, k: int) -> tuple[Margin, Tiles]:
-        from gpucopy.search import kernels
-
-        rounded = self._round(queries)
-        minima = kernels.group_minima(rounded.values, self.values, self.squares, -2 / self.scale**2, self.GROUP)
-        margin = RoundedMargin(rounded, self.worst, self.dimensions, self.TAGGING)
-        return margin, iter([(0, GroupTile(*minima, self.GROUP, self.width))])

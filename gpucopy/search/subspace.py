@@ -4,25 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gpucopy.hardware import int8_speedup, seeded_sample
-from gpucopy.search.screens import Job, Shard
+from gpucopy.hardware import seeded_sample
+from gpucopy.search.job import Job, Shard
 
 WIDTHS = (64, 96, 128, 192, 256, 384)
 SAMPLE, PILOTS = 2048, 48  # rows that the axes are fitted to, and queries that try them
-WORTH_A_TRIAL = 2**25  # pairs, for each unit of the int8 product's speed-up
+FLOAT32_COST = 3  # of a multiplication, in int8 ones
 
 
-def pair_cost(dimensions: int) -> int:
-    """Of finding one passing pair in a tile and scoring it again, in float32 multiplications."""
-    return 10 * (1000 + dimensions)
+def worth_a_trial(count: int, width: int, dimensions: int) -> bool:
+    return 3 * WIDTHS[0] <= 2 * dimensions and min(count, width) >= SAMPLE // 2 and count * width * dimensions >= 2**36
 
 
 def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
     """A (d, h) matrix that lengthens no vector, or None if screening in all d dimensions is as cheap."""
     (width, dimensions), count = shard.rows.shape, len(job.queries)
     widths = [each for each in WIDTHS if each <= 2 * dimensions // 3]
-    if not widths or min(count, width) < SAMPLE // 2 or count * width < WORTH_A_TRIAL * int8_speedup():
-        return None
     fitted, probes = (shard.centred(shard.rows[seeded_sample(width, SAMPLE, seed)]) for seed in (0, 1))
     axes = _leading_axes(normalize(fitted), widths[-1])  # normalised, so that outliers do not claim them
 
@@ -34,9 +31,9 @@ def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
     queries, probes = shard.centred(pilots.queries) @ axes, probes @ axes
 
     def cost(kept: int) -> float:
-        """Of a pair, in int8 multiplications: the product, projecting, and following up the pairs that pass."""
+        """Of a pair, in int8 multiplications: the product, projecting, and measuring the pairs that pass."""
         passing = float((torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, None]).float().mean())
-        return kept + int8_speedup() * (kept * dimensions * (1 / count + 1 / width) + passing * pair_cost(dimensions))
+        return kept + FLOAT32_COST * kept * dimensions * (1 / count + 1 / width) + passing * (4000 + 30 * dimensions)
 
     least, best = min((cost(kept), kept) for kept in widths)
     return _spread(axes[:, :best]) if least < 0.85 * dimensions else None

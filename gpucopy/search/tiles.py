@@ -19,8 +19,6 @@ class Candidates(NamedTuple):
     @classmethod
     def join(cls, parts: list["Candidates"]) -> "Candidates":
         """The pairs of them all, of which any may have shown a query to be crowded."""
-        if len(parts) == 1:
-            return parts[0]
         queries, rows, scores, crowded = map(torch.cat, zip(*parts, strict=True))
         return cls(queries, rows, scores, crowded.view(len(parts), -1).any(0)).at(queries.argsort(stable=True))
 
@@ -56,7 +54,7 @@ def by_query(queries: Tensor, *columns: tuple[Tensor, float]) -> tuple[Tensor, l
     """
     present, lines, counts = queries.unique_consecutive(return_inverse=True, return_counts=True)
     slots = torch.arange(len(queries), device=queries.device) - (counts.cumsum(0) - counts).take(lines)
-    shape = len(present), int(counts.max())
+    shape = len(present), int(counts.max()) if len(present) else 0
     return present, [values.new_full(shape, filler).index_put_((lines, slots), values) for values, filler in columns]
 
 
@@ -70,7 +68,6 @@ class DenseTile:
             # Column c is in group c mod groups: the minimum vectorises, and similar adjacent rows are kept apart.
             self._levels.insert(0, self._top.view(len(scores), FAN, -1))
             self._top = self._levels[0].amin(1)
-        self.groups = self._top.shape[1]
 
     def lowest(self, k: int) -> Tensor:
         # The k lowest of 4 k minima are nearly the k lowest of all.
@@ -79,21 +76,10 @@ class DenseTile:
             minima = torch.minimum(*minima.chunk(2, 1))
         return minima.topk(min(k, minima.shape[1]), largest=False, sorted=False).values
 
-    def open_groups(self, limits: Tensor) -> Tensor:
-        """For each query, a count that is at most that of its candidates."""
-        return (self._top <= limits.to(self._top.dtype)[:, None]).sum(1, dtype=torch.int32)
-
-    def best_rows(self, queries: Tensor, count: int) -> Tensor:
-        """`count` distinct, promising rows for each of these queries."""
-        rows = self._top[queries].topk(count, largest=False, sorted=False).indices
-        for level in self._levels:
-            rows += level[queries[:, None], :, rows].min(2).indices * level.shape[2]
-        return rows
-
     def below(self, limits: Tensor, budget: int) -> Candidates:
         limits = limits.to(self._top.dtype).clamp(max=torch.finfo(self._top.dtype).max)
         passing, crowded = self._top <= limits[:, None], torch.zeros_like(limits, dtype=torch.bool)
-        if self.groups > budget:
+        if self._top.shape[1] > budget:
             crowded = passing.sum(1, dtype=torch.int32) > budget
             passing.masked_fill_(crowded[:, None], False)
         queries, rows = passing.nonzero(as_tuple=True)

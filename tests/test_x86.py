@@ -1,0 +1,179 @@
+"""What is particular to the Numba kernel. test_search.py runs it on awkward data with every other back end."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import gpucopy
+from gpucopy import hardware
+from gpucopy.errors import InputError
+from tests.test_search import assert_exact, awkward, brute_force
+
+if not hardware.runs_numba(torch.device("cpu")):
+    pytest.skip("needs x86 and Numba", allow_module_level=True)
+
+from gpucopy.search.x86 import product, tasks, threads
+
+
+def finds_at_its_own_distance(query, row):
+    """Among rows at the origin, which is then the centre, and with a radius that leaves the bound no room."""
+    rows = np.zeros((30, len(row)), np.float32)
+    rows[1] = row
+    query = query[None].astype(np.float32)
+    lists = tasks.nearest(query, rows, 30, brute_force(query, rows[1:2], 1)[0][0] * (1 + 1e-12) + 1e-300)
+    return 1 in lists.rows[0] and not lists.crowded[0]
+
+
+@pytest.mark.parametrize("dimensions", [2, 17, 64, 700])
+@pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
+@pytest.mark.parametrize("fractions", [(0.49, 0.51), (0, 0.51), (0.49, 1), (0, 1), (1, 1)])
+def test_bound_holds_when_every_rounding_error_lines_up(dimensions, scale, fractions):
+    """Random errors cancel, so that a far looser bound would pass on random data."""
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        levels, signs = rng.integers(-3, 4, dimensions), rng.choice([-1, 1], dimensions)
+        query, row = (levels + signs * np.float64(fraction) for fraction in fractions)
+        query[0] = row[0] = product.LEVELS  # which sets the step
+        assert finds_at_its_own_distance(query * scale, row * scale)
+
+
+@pytest.mark.parametrize("dimensions", [2, 4, 6, 256, 257, 1030, 2**16])
+@pytest.mark.parametrize("pattern", [[1], [-1], [1, -1], [1, 1, 0, 0], [0, 0, -1, -1], [1, 1, -1, -1], [1] + [0] * 299])
+def test_the_largest_products_do_not_overflow(dimensions, pattern):
+    point = np.resize(np.float64(pattern), dimensions)
+    assert finds_at_its_own_distance(point, point)
+
+
+def test_levels_that_all_round_up_do_not_overflow():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        point = rng.choice([1, rng.uniform(0.8, 1)], 256, p=[(share := rng.random()), 1 - share])
+        assert finds_at_its_own_distance(point, point)
+
+
+def test_bound_is_tight_enough_to_rule_rows_out():
+    queries, rows = awkward("plain", 100, 20_000, 384)
+    assert not tasks.nearest(queries, rows, 5, np.inf).crowded.any()
+    assert tasks.nearest(*awkward("constant", 100, 20_000, 384), 5, np.inf).crowded.all()
+
+
+@pytest.mark.parametrize("count", [1, 3, 64])
+@pytest.mark.parametrize(("queries", "width", "k"), [(3, 20_000, 4), (700, 3000, 4), (5000, 40, 40)])
+@pytest.mark.parametrize("kind", ["grid", "duplicates"])
+def test_any_number_of_threads_gives_the_same_answer(count, queries, width, k, kind, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+    monkeypatch.setattr(tasks, "SETUP", 1)
+    assert_exact(*awkward(kind, queries, width, 24), k, "auto", "cpu")
+
+
+@pytest.mark.parametrize("with_openmp", [True, False])
+def test_threads_run_at_once_and_pass_on_a_failure(with_openmp, monkeypatch):
+    if not with_openmp:
+        monkeypatch.setattr(threads, "_openmp", None)
+    meeting, before, done = threading.Barrier(3, timeout=30), torch.get_num_threads(), []
+    threads.run(lambda task: done.append((meeting.wait(), task)[1]), range(6), 3)
+    assert sorted(done) == list(range(6))
+    assert torch.get_num_threads() == before
+
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.run(interrupted, range(6), 3)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(("role", "row"), [("queries", 0), ("queries", 2), ("database", 0), ("database", 19_999)])
+@pytest.mark.parametrize("column", [0, 20])
+def test_a_short_search_still_names_a_bad_value(value, role, row, column):
+    sets = dict(zip(("queries", "database"), awkward("plain", 3, 20_000, 21), strict=True))
+    sets[role][row, column] = value
+    with pytest.raises(InputError, match=f"{role} has NaN.*row {row}$"):
+        gpucopy.knn(**sets, k=1, device="cpu")
+
+
+def test_any_layout_and_mix_of_precisions():
+    queries, rows = awkward("offset", 50, 500, 21)
+    unaligned = np.frombuffer(b"\0" + rows.tobytes(), np.float32, offset=1).reshape(rows.shape)
+    assert_exact(np.asfortranarray(queries), unaligned, 3, "auto", "cpu")
+    assert_exact(queries + np.float64(1e-7), rows, 3, "auto", "cpu")
+    assert_exact(queries, rows + np.float64(1e-7), 3, "auto", "cpu")
+
+
+def run(program, **environment):
+    result = subprocess.run([sys.executable, "-c", program], env=os.environ | environment, capture_output=True)
+    assert result.returncode == 0, (result.stdout + result.stderr).decode()
+
+
+VNNI = {"avxvnni": ("alderlake", "ymm"), "avx512vnni": ("sapphirerapids", "zmm")}
+
+
+@pytest.mark.parametrize("instructions", VNNI)
+def test_vnni_variants_with_the_instruction_spelt_out(instructions, tmp_path):
+    """Their layout and limits, on any x86. Only the one instruction is replaced, by its definition."""
+    program = f"""
+import pytest, sys
+from llvmlite import ir
+from gpucopy import hardware
+hardware.jit_instructions = lambda: frozenset(["avx2", "{instructions}"])
+from gpucopy.search.x86 import product, vectors
+
+def call(builder, name, result, *operands):
+    if "vpdpbusd" not in name:
+        return vectors.call(builder, name, result, *operands)
+    sums, unsigned, signed = operands
+    for byte in range(4):
+        left, right = (builder.shl(each, result(24 - 8 * byte)) for each in (unsigned, signed))
+        sums = builder.add(sums, builder.mul(builder.lshr(left, result(24)), builder.ashr(right, result(24))))
+    return sums
+
+assert product.HAS_VNNI
+product.call = call
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "{__file__}", "-k", "bound or overflow or same_answer"]))
+"""
+    run(program, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize("instructions", VNNI)
+def test_vnni_variants_compile(instructions, tmp_path):
+    processor, register = VNNI[instructions]
+    program = f"""
+import re, numpy as np
+from gpucopy.search.x86 import compiling, tasks
+
+def inspect(*arguments, compile=compiling._compile):
+    (code,) = compile(*arguments).inspect_asm().values()
+    assert len(re.findall("vpdpbusd.*{register}", code)) >= 12
+    raise SystemExit(0)
+
+compiling._compile = inspect
+tasks.nearest(*np.zeros((2, 1, 1), np.float32), 1, np.inf)
+raise SystemExit(1)
+"""
+    run(program, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=f"+avx2,+{instructions}")
+
+
+def test_compiled_code_is_kept_but_never_needed(tmp_path):
+    program = """
+import torch
+from gpucopy.search import pair_distances
+assert pair_distances(torch.tensor([[3.0, 0]]), torch.tensor([[0, 4.0]]), *torch.zeros(2, 1).long()) == 5
+"""
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    run(full_disk + program, NUMBA_CACHE_DIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1")
+    run(program, NUMBA_CACHE_DIR=str(tmp_path))
+    (code,) = tmp_path.rglob("*.nbc")
+    code.write_bytes(code.read_bytes()[:100])
+    for _ in range(2):
+        run(program, NUMBA_CACHE_DIR=str(tmp_path))
+    assert code.stat().st_size > 100
+
+
+@pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_CPU_NAME": "generic"}])
+def test_numba_settings_that_rule_the_kernel_out(setting):
+    run("from tests.test_search import *; assert_exact(*awkward('plain', 9, 99, 9), 2, 'auto', 'cpu')", **setting)
