@@ -81,8 +81,9 @@ def assert_exact(queries, database, k, backend, device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_awkward_data_matches_float64(kind, backend, device):
-    assert_exact(*awkward(kind, 301, 4099, 67), 3, backend, device)
+@pytest.mark.parametrize("count", [2, 301])
+def test_awkward_data_matches_float64(kind, count, backend, device):
+    assert_exact(*awkward(kind, count, 4099, 67), 3, backend, device)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 import gpucopy
 from gpucopy import hardware
 from gpucopy.errors import InputError
+from gpucopy.search import int8
 from tests.test_search import assert_exact, awkward, brute_force
 
 if not hardware.runs_numba(torch.device("cpu")):
@@ -24,9 +25,10 @@ def finds_at_its_own_distance(query, row):
     """Among rows at the origin, which is then the centre, and with a radius that leaves the bound no room."""
     rows = np.zeros((30, len(row)), np.float32)
     rows[1] = row
-    query = query[None].astype(np.float32)
-    lists = tasks.nearest(query, rows, 30, brute_force(query, rows[1:2], 1)[0][0] * (1 + 1e-12) + 1e-300)
-    return 1 in lists.rows[0] and not lists.crowded[0]
+    queries = np.tile(query.astype(np.float32), (tasks.FEW + 1, 1))
+    radius = brute_force(queries, rows[1:2], 1)[0][0, 0] * (1 + 1e-12) + 1e-300
+    answers = (tasks.nearest(some, rows, 30, radius) for some in (queries, queries[:1]))
+    return all(1 in lists.rows[0] and not lists.crowded[0] for lists in answers)
 
 
 @pytest.mark.parametrize("dimensions", [2, 17, 64, 700])
@@ -42,7 +44,7 @@ def test_bound_holds_when_every_rounding_error_lines_up(dimensions, scale, fract
         assert finds_at_its_own_distance(query * scale, row * scale)
 
 
-@pytest.mark.parametrize("dimensions", [2, 4, 6, 256, 257, 1030, 2**16])
+@pytest.mark.parametrize("dimensions", [2, 4, 6, 64, 65, 1030, 2**16])
 @pytest.mark.parametrize("pattern", [[1], [-1], [1, -1], [1, 1, 0, 0], [0, 0, -1, -1], [1, 1, -1, -1], [1] + [0] * 299])
 def test_the_largest_products_do_not_overflow(dimensions, pattern):
     point = np.resize(np.float64(pattern), dimensions)
@@ -52,7 +54,7 @@ def test_the_largest_products_do_not_overflow(dimensions, pattern):
 def test_levels_that_all_round_up_do_not_overflow():
     rng = np.random.default_rng(0)
     for _ in range(300):
-        point = rng.choice([1, rng.uniform(0.8, 1)], 256, p=[(share := rng.random()), 1 - share])
+        point = rng.choice([1, rng.uniform(0.8, 1)], 64, p=[(share := rng.random()), 1 - share])
         assert finds_at_its_own_distance(point, point)
 
 
@@ -63,11 +65,12 @@ def test_bound_is_tight_enough_to_rule_rows_out():
 
 
 @pytest.mark.parametrize("count", [1, 3, 64])
-@pytest.mark.parametrize(("queries", "width", "k"), [(3, 20_000, 4), (700, 3000, 4), (5000, 40, 40)])
+@pytest.mark.parametrize(("queries", "width", "k"), [(3, 20_000, 4), (9, 20_000, 4), (700, 3000, 4), (5000, 40, 40)])
 @pytest.mark.parametrize("kind", ["grid", "duplicates"])
 def test_any_number_of_threads_gives_the_same_answer(count, queries, width, k, kind, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: count)
     monkeypatch.setattr(tasks, "SETUP", 1)
+    monkeypatch.setattr(int8, "pays", lambda *_: True)
     assert_exact(*awkward(kind, queries, width, 24), k, "auto", "cpu")
 
 
@@ -89,16 +92,17 @@ def test_threads_run_at_once_and_pass_on_a_failure(with_openmp, monkeypatch):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize(("role", "row"), [("queries", 0), ("queries", 2), ("database", 0), ("database", 19_999)])
-@pytest.mark.parametrize("column", [0, 20])
-def test_a_short_search_still_names_a_bad_value(value, role, row, column):
-    sets = dict(zip(("queries", "database"), awkward("plain", 3, 20_000, 21), strict=True))
+@pytest.mark.parametrize(("count", "column"), [(3, 0), (3, 20), (30, 0), (30, 20)])
+def test_a_short_search_still_names_a_bad_value(value, role, row, count, column):
+    sets = dict(zip(("queries", "database"), awkward("plain", count, 20_000, 21), strict=True))
     sets[role][row, column] = value
     with pytest.raises(InputError, match=f"{role} has NaN.*row {row}$"):
         gpucopy.knn(**sets, k=1, device="cpu")
 
 
-def test_any_layout_and_mix_of_precisions():
-    queries, rows = awkward("offset", 50, 500, 21)
+@pytest.mark.parametrize("count", [2, 50])
+def test_any_layout_and_mix_of_precisions(count):
+    queries, rows = awkward("offset", count, 500, 21)
     unaligned = np.frombuffer(b"\0" + rows.tobytes(), np.float32, offset=1).reshape(rows.shape)
     assert_exact(np.asfortranarray(queries), unaligned, 3, "auto", "cpu")
     assert_exact(queries + np.float64(1e-7), rows, 3, "auto", "cpu")
@@ -152,7 +156,7 @@ def inspect(*arguments, compile=compiling._compile):
     raise SystemExit(0)
 
 compiling._compile = inspect
-tasks.nearest(*np.zeros((2, 1, 1), np.float32), 1, np.inf)
+tasks.nearest(*np.zeros((2, 99, 1), np.float32), 1, np.inf)
 raise SystemExit(1)
 """
     run(program, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=f"+avx2,+{instructions}")

@@ -1,5 +1,6 @@
 """The tuned screen on x86, around the fused kernel in `x86`."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from gpucopy.features import map_rows
-from gpucopy.hardware import runs_numba
 from gpucopy.search.job import Job, Members, Ranking, Shard
 from gpucopy.search.screens import Screen
 from gpucopy.search.subspace import cheapest_axes
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from gpucopy.search.x86.tasks import Projected
 
 MAX_DIMENSIONS = 2**16  # or a product could overflow int32
-MAX_K = 256  # longer lists cost more to keep in order than the product saves
 BALL_PLACES = 96  # a ball with more rows is left to float32, which need not measure them
 
 
-def can_screen(device: torch.device, dimensions: int, k: int) -> bool:
-    return runs_numba(device) and dimensions <= MAX_DIMENSIONS and k <= MAX_K
+def pays(queries: int, width: int, dimensions: int, k: int) -> bool:
+    """Whether the product saves more over float32's than it costs to measure rows that nearer ones later displace."""
+    saved = queries * width * (dimensions + 80) + 60 * width * dimensions + 10**8  # all in int8 multiplications
+    displaced = k and k * math.log(width / k)
+    return dimensions <= MAX_DIMENSIONS and saved > queries * displaced * (15 * dimensions + 2400 + 36 * k)
 
 
 def nearest(

@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from gpucopy.search.x86.compiling import entry, helper
 from gpucopy.search.x86.product import QUERIES, ROWS, multiply
 from gpucopy.search.x86.rounding import EPSILON, MARGIN, RUN, SQUARE, STEP, find_centre, pack_query, round_point
-from gpucopy.search.x86.vectors import WIDTH, as_vector, fma, load, load_padded, total
+from gpucopy.search.x86.vectors import WIDTH, as_vector, fma, load, load_padded, total, widen
 
 SCATTER = 2654435761  # a prime above any count of runs
 
@@ -69,13 +69,23 @@ def scan(queries, rows, screened_queries, screened_rows, lists, task, run, panel
                     while lanes:
                         lane, lanes = trailing_zeros(lanes), lanes & (lanes - 1)
                         query = panel * QUERIES + lane
-                        _insert(lists, query, _distance(queries[query], rows[row]), task.first_row + row)
+                        _consider(lists, query, queries[query], rows[row], task.first_row + row)
                         terms[MARGIN, lane] = _reach(lists, task, query)
                         task.measured[query] += 1
                         if task.measured[query] > budget:
                             lists.crowded[query], terms[MARGIN, lane], uncrowded = True, np.nan, uncrowded - 1
         if not uncrowded:
             return False
+    return True
+
+
+@entry
+def compare(queries, rows, lists, first_row):
+    """`scan` for so few queries that rounding the rows would cost more than it saves."""
+    for row in range(len(rows)):
+        for query in range(len(queries)):
+            if not _consider(lists, query, queries[query], rows[row], first_row + row):
+                return False
     return True
 
 
@@ -106,6 +116,15 @@ def _any_passes(products, terms, row_terms, group):
 
 
 @helper
+def _consider(lists, query, point, other, row):
+    """Measure a pair, unless float32 already shows it too far apart. False if that overflows, or is NaN."""
+    rough = _sum_of_squares(point, other, np.float32)
+    if rough * (1 - (len(point) + 32) * EPSILON) - 1e-32 <= lists.distances[query, -1] ** 2:
+        _insert(lists, query, _distance(point, other), row)
+    return rough < np.inf
+
+
+@helper
 def _insert(lists, query, distance, row):
     """Ties go to the lower row."""
     distances, rows, rank = lists.distances[query], lists.rows[query], lists.rows.shape[1] - 1
@@ -123,14 +142,25 @@ def _precedes(distance, row, distances, rows, rank):
 
 @helper
 def _distance(left, right):
-    squares, whole = as_vector(0, np.float64), len(left) // WIDTH * WIDTH
+    return np.sqrt(_sum_of_squares(left, right, np.float64))
+
+
+@helper
+def _sum_of_squares(left, right, dtype):
+    squares, whole = as_vector(0, dtype), len(left) // WIDTH * WIDTH
     for at in range(0, whole, WIDTH):
-        gaps = as_vector(load(left, at), np.float64) - load(right, at)
+        gaps = _gaps(load(left, at), load(right, at), dtype)
         squares = fma(gaps, gaps, squares)
     if whole < len(left):
-        gaps = as_vector(load_padded(left, whole), np.float64) - load_padded(right, whole)
+        gaps = _gaps(load_padded(left, whole), load_padded(right, whole), dtype)
         squares = fma(gaps, gaps, squares)
-    return np.sqrt(total(squares))
+    return total(squares)
+
+
+@helper
+def _gaps(left, right, dtype):
+    """Rounded only once subtracted, so that a common offset costs no precision."""
+    return as_vector(widen(left, dtype) - right, dtype)
 
 
 @entry

@@ -19,9 +19,9 @@ ROWS, QUERIES = 6, LANES * REGISTERS
 
 # Without VNNI, each half of a 32-bit lane sums in 16 bits for a STRETCH of dimensions: twice as fast as widening every
 # product. Two products must not saturate, which bounds the LEVELS. A sum may wrap on its way but must end below 2¹⁵,
-# so each half of a stretch has a norm of at most LENGTH levels, and rounding adds under 6.
+# so each half of a stretch has a norm of at most LENGTH levels, and rounding adds under 3.
 HAS_VNNI = bool({"avx512vnni", "avxvnni"} & jit_instructions())
-LEVELS, STRETCH, LENGTH = (127, 2**16, math.inf) if HAS_VNNI else (90, 256, 175.0)
+LEVELS, STRETCH, LENGTH = (127, 2**16, math.inf) if HAS_VNNI else (90, 64, 178.0)
 
 _WORDS, _HALVES, _BYTES = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (32, 16, 8))
 

@@ -11,8 +11,9 @@ from gpucopy.search.x86 import kernels, threads
 from gpucopy.search.x86.kernels import Lists, Task
 from gpucopy.search.x86.rounding import Panels, Run
 
+FEW = 6  # queries, for which a row is compared as fast as it is rounded
 BLOCK = 2**19  # rounded values of the queries in one task, which stay in the cache
-SETUP = 2**22  # multiplications in the time that a task holds the GIL, so that n threads need n² times as many
+SETUP = 2**23  # multiplications in the time that a task holds the GIL, so that n threads need n² times as many
 
 
 class Projected(NamedTuple):
@@ -34,10 +35,14 @@ def nearest(
 
     def work(job: tuple[slice, slice, Lists]) -> None:
         block, stretch, whole = job
-        lists, run = Lists(*[each[block] for each in whole]), Run.like(screened.rows)
-        points = queries[block], rows[stretch], screened.queries[block], screened.rows[stretch]
-        task = Task.of(stretch.start, screened.slack[block], screened.noise)
-        if not kernels.scan(*points, lists, task, run, Panels.empty(len(lists.rows), run)):
+        lists = Lists(*[each[block] for each in whole])
+        if len(queries) <= FEW:
+            finished = kernels.compare(queries[block], rows[stretch], lists, stretch.start)
+        else:
+            points = queries[block], rows[stretch], screened.queries[block], screened.rows[stretch]
+            task, run = Task.of(stretch.start, screened.slack[block], screened.noise), Run.like(screened.rows)
+            finished = kernels.scan(*points, lists, task, run, Panels.empty(len(lists.rows), run))
+        if not finished:
             lists.crowded[:] = True
 
     threads.run(work, [(block, *each) for block in blocks for each in zip(stretches, answers, strict=True)], count)

@@ -55,12 +55,19 @@ def _convert(context, builder, value, kind, target):
     return (builder.fpext if target.dtype.bitwidth > kind.dtype.bitwidth else builder.fptrunc)(value, result)
 
 
+def _cast(context, builder, signature, arguments):
+    return _convert(context, builder, arguments[0], signature.args[0], signature.return_type)
+
+
 @intrinsic
 def as_vector(_, value, dtype):
-    def emit(context, builder, signature, arguments):
-        return _convert(context, builder, arguments[0], value, signature.return_type)
+    return Vector(dtype.instance_type)(value, dtype), _cast
 
-    return Vector(dtype.instance_type)(value, dtype), emit
+
+@intrinsic
+def widen(_, vector, dtype):
+    """`as_vector`, unless that would lose precision."""
+    return _common(vector, Vector(dtype.instance_type))(vector, dtype), _cast
 
 
 def _address(context, builder, kind, array, at):
