@@ -33,6 +33,12 @@ def magnitude(values: Tensor) -> float:
     return float(torch.maximum(most, -least))
 
 
+def slabs(width: int, most: int) -> list[slice]:
+    """Equal stretches of at most `most` rows."""
+    count = -(-width // most)
+    return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
+
+
 def map_rows(function: Callable[[Tensor], Tensor], rows: Tensor, step: int) -> Tensor:
     """`function` of `step` rows at a time, written in place.
 

@@ -95,6 +95,13 @@ def runs_numba(device: torch.device) -> bool:
     return device.type == "cpu" and "avx2" in jit_instructions()
 
 
+def int16_pays(device: torch.device) -> bool:
+    """Whether the int16 product outruns torch's best. AVX-512 without VNNI would only have it at half the width."""
+    if network_dtype(device) != torch.float32 or not runs_numba(device):
+        return False
+    return "avx512vnni" in jit_instructions() or not cpu_has("avx512_f")
+
+
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):

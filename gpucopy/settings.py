@@ -12,7 +12,7 @@ from gpucopy.errors import InputError
 
 Range = tuple[float, float]
 Backend = Literal["auto", "cdist", "faiss"]
-Precision = Literal["auto", "float32", "float16", "bfloat16"]
+Precision = Literal["auto", "float32", "float16", "bfloat16", "int16"]
 
 ROLES = ("generated", "train", "heldout")
 DEFAULT_BACKBONE = "dinov2-small"
@@ -25,7 +25,7 @@ class Settings:
     Args:
         weights: A local weights file for the backbone, in place of the download.
         device: "cpu", "cuda" or "cuda:N". By default CUDA where there is one.
-        precision: Of the backbone. "auto" is half precision where the hardware has it.
+        precision: Of the backbone. "auto" is the fastest 16-bit form that the hardware has for it, else float32.
         batch_size: Images per forward pass. By default it suits the device.
         value_range: Black and white in float images: one pair, or a pair for each role.
         resize: Resize the real images' shorter side to this, as in training.

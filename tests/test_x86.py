@@ -18,7 +18,8 @@ from tests.test_search import assert_exact, awkward, brute_force
 if not hardware.runs_numba(torch.device("cpu")):
     pytest.skip("needs x86 and Numba", allow_module_level=True)
 
-from gpucopy.search.x86 import product, tasks, threads
+from gpucopy.search.x86 import tasks
+from gpucopy.x86 import product, threads
 
 
 def finds_at_its_own_distance(query, row):
@@ -125,7 +126,7 @@ import pytest, sys
 from llvmlite import ir
 from gpucopy import hardware
 hardware.jit_instructions = lambda: frozenset(["avx2", "{instructions}"])
-from gpucopy.search.x86 import product, vectors
+from gpucopy.x86 import product, vectors
 
 def call(builder, name, result, *operands):
     if "vpdpbusd" not in name:
@@ -148,7 +149,8 @@ def test_vnni_variants_compile(instructions, tmp_path):
     processor, register = VNNI[instructions]
     program = f"""
 import re, numpy as np
-from gpucopy.search.x86 import compiling, tasks
+from gpucopy.search.x86 import tasks
+from gpucopy.x86 import compiling
 
 def inspect(*arguments, compile=compiling._compile):
     (code,) = compile(*arguments).inspect_asm().values()

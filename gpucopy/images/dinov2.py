@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm, linear, scaled_dot_product_attention
 
-from gpucopy.hardware import runs_triton
+from gpucopy.hardware import runs_numba, runs_triton
 
 SIZE, PATCH, HEAD, EPSILON = 224, 14, 64, 1e-6
 GRID = SIZE // PATCH
@@ -33,16 +33,33 @@ class Affine(nn.Module):
         return fused.unflatten(0, x.shape[:2])
 
 
+class Int16Affine(Affine):
+    """float32 in and out. Moved off an x86 CPU, it is float32 throughout."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        from gpucopy.images import int16
+
+        super().__init__(weight, bias, torch.float32)
+        self._layer = int16.Layer(self.weight, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._layer(x) if runs_numba(x.device) else super().forward(x)
+
+
+def _linear(weight: Tensor, bias: Tensor, dtype: torch.dtype) -> Affine:
+    return Int16Affine(weight, bias) if dtype == torch.int16 else Affine(weight, bias, dtype)
+
+
 def _after_norm(weights: Weights, norm: str, layer: str, dtype: torch.dtype) -> Affine:
     """A linear layer with the preceding norm's gain and shift folded in."""
     weight = weights[f"{layer}.weight"]
     bias = weights[f"{layer}.bias"] + weight @ weights[f"{norm}.bias"]
-    return Affine(weight * weights[f"{norm}.weight"], bias, dtype)
+    return _linear(weight * weights[f"{norm}.weight"], bias, dtype)
 
 
 def _before_scale(weights: Weights, layer: str, scale: str, dtype: torch.dtype) -> Affine:
     gain = weights[f"{scale}.gamma"]
-    return Affine(weights[f"{layer}.weight"] * gain[:, None], weights[f"{layer}.bias"] * gain, dtype)
+    return _linear(weights[f"{layer}.weight"] * gain[:, None], weights[f"{layer}.bias"] * gain, dtype)
 
 
 def add_and_norm(stream: Tensor, update: Tensor) -> Tensor:
@@ -83,14 +100,21 @@ class DinoV2(nn.Module):
         mean, std = (torch.tensor(values, dtype=torch.float32)[:, None, None] for values in (MEAN, STD))
         kernel = weights["patch_embed.proj.weight"] / std
         bias = weights["patch_embed.proj.bias"] + (kernel * (128 / 255 - mean)).sum((1, 2, 3))
-        # Tensor cores want the 588 values of a patch padded to a multiple of 8.
-        self.patches = Affine(nn.functional.pad(kernel.flatten(1) * (64 / 255), (0, 4)), torch.zeros_like(bias), dtype)
+        # Tensor cores want the 588 values of a patch padded to a multiple of 8, and int16 to one of 16.
+        self.patches = _linear(nn.functional.pad(kernel.flatten(1) * (64 / 255), (0, 4)), torch.zeros_like(bias), dtype)
         first = weights["cls_token"] + weights["pos_embed"][:, :1]
         self.register_buffer("positions", torch.cat([first, _resample(weights["pos_embed"][:, 1:]) + bias], 1))
         self.blocks = nn.ModuleList(Block(weights, f"blocks.{number}", dtype) for number in range(depth))
         self.norm = Affine(weights["norm.weight"], weights["norm.bias"], torch.float32)
 
     def forward(self, images: Tensor) -> Tensor:
+        if isinstance(self.patches, Int16Affine) and runs_numba(images.device):
+            from gpucopy.images import int16
+
+            return int16.image_by_image(self._features, images)
+        return self._features(images)
+
+    def _features(self, images: Tensor) -> Tensor:
         # The class token's row stays zero, so that it holds just its position.
         patches = images.new_zeros((len(images), 1 + GRID**2, 3 * PATCH**2 + 4), dtype=self.patches.weight.dtype)
         cut = images.reshape(-1, 3, GRID, PATCH, GRID, PATCH).permute(0, 2, 4, 1, 3, 5)

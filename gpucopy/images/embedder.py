@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gpucopy.errors import InputError
 from gpucopy.features import map_rows
-from gpucopy.hardware import Device, exact_math, network_dtype, pick_device, seeded, tiling
+from gpucopy.hardware import Device, exact_math, int16_pays, network_dtype, pick_device, runs_numba, seeded, tiling
 from gpucopy.images import backbones
 from gpucopy.settings import DEFAULT_BACKBONE, Precision, check_choice
 from gpucopy.storage import PathLike
@@ -22,7 +22,8 @@ class Embedder(nn.Module):
             a module that maps float images (n, 3, h, w) in [0, 1], at their own size, to (n, d).
         weights: A local weights file, in place of the download.
         device: By default CUDA where there is one.
-        precision: "auto" is half precision where the hardware has it, and float32 for your own module.
+        precision: "auto" is half precision where the hardware has it. Elsewhere it is int16 for DINOv2 on most x86
+            CPUs, or else float32, as it always is for your own module.
         batch_size: Images per forward pass. It halves whenever CUDA runs out of memory.
 
     >>> Embedder("pixels")(torch.zeros(2, 3, 64, 48, dtype=torch.uint8)).shape
@@ -45,19 +46,28 @@ class Embedder(nn.Module):
         chosen = pick_device(device)
         self.is_named = isinstance(backbone, str)
         self.name = backbone if isinstance(backbone, str) else type(backbone).__name__
-        automatic = network_dtype(chosen) if self.is_named else torch.float32
-        dtype = torch.float32 if backbone == "pixels" else getattr(torch, precision, automatic)
-        self.precision = str(dtype).removeprefix("torch.")
+        self._dtype = _choose_dtype(backbone, precision, chosen)
         self.batch_size = batch_size or (512 if backbone == "pixels" else tiling(chosen).batch)
+        if self._dtype == torch.int16 and not batch_size:  # each thread takes whole images
+            self.batch_size = torch.get_num_threads() * -(-self.batch_size // torch.get_num_threads())
         with seeded(0), exact_math():  # building a network draws random numbers
-            self.prepare, self.network, digest = backbones.build(backbone, str(weights) if weights else None, dtype)
-        self.identity = {"backbone": self.name, "precision": self.precision, "weights_digest": digest}
+            built = backbones.build(backbone, str(weights) if weights else None, self._dtype)
+        self.prepare, self.network, self._digest = built
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         self.to(chosen).requires_grad_(False).eval()
 
     @property
     def device(self) -> torch.device:
         return self._anchor.device
+
+    @property
+    def precision(self) -> str:
+        was_moved = self._dtype == torch.int16 and not runs_numba(self.device)
+        return "float32" if was_moved else str(self._dtype).removeprefix("torch.")
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"backbone": self.name, "precision": self.precision, "weights_digest": self._digest}
 
     def train(self, mode: bool = True) -> Self:
         """Stays in evaluation mode, even inside a model that trains."""
@@ -91,3 +101,16 @@ class Embedder(nn.Module):
         if len({part.shape[1] for part in features}) > 1:
             raise InputError("the backbone's feature count depends on the image size; give resize and crop")
         return torch.cat(features)
+
+
+def _choose_dtype(backbone: str | nn.Module, precision: Precision, device: torch.device) -> torch.dtype:
+    if backbone == "pixels":
+        return torch.float32
+    is_dinov2 = isinstance(backbone, str) and backbone in backbones.DINOV2
+    if precision == "int16" and not (is_dinov2 and runs_numba(device)):
+        raise InputError("precision int16 is only for DINOv2 on an x86 CPU with AVX2")
+    if precision != "auto":
+        return getattr(torch, precision)
+    if is_dinov2 and int16_pays(device):
+        return torch.int16
+    return network_dtype(device) if isinstance(backbone, str) else torch.float32

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gpucopy import team
 from gpucopy.errors import InputError
-from gpucopy.features import Features, as_features, check_finite, magnitude, place_sets
+from gpucopy.features import Features, as_features, check_finite, magnitude, place_sets, slabs
 from gpucopy.hardware import Device, exact_math, tiling
 from gpucopy.search import int8
 from gpucopy.search.backends import check_backend, choose_screens, is_one_call
-from gpucopy.search.job import FLOAT32_MAGNITUDE, Job, Shard, slabs
+from gpucopy.search.job import FLOAT32_MAGNITUDE, Job, Shard
 from gpucopy.search.screens import Float64Screen, Screen
 
 

@@ -60,9 +60,3 @@ class Members(NamedTuple):
     balls: Tensor
     rows: Tensor
     crowded: Tensor
-
-
-def slabs(width: int, most: int) -> list[slice]:
-    """Equal stretches of at most `most` rows."""
-    count = -(-width // most)
-    return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]

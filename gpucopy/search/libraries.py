@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gpucopy.errors import InputError, import_extra
-from gpucopy.search.job import Job, Shard, slabs
+from gpucopy.features import slabs
+from gpucopy.search.job import Job, Shard
 from gpucopy.search.margin import Margin
 from gpucopy.search.screens import Float32Screen, Tiles
 from gpucopy.search.tiles import RankedTile

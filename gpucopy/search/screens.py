@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from gpucopy.features import slabs
 from gpucopy.hardware import tiling
-from gpucopy.search.job import Job, Members, Ranking, Shard, slabs
+from gpucopy.search.job import Job, Members, Ranking, Shard
 from gpucopy.search.margin import Margin
 from gpucopy.search.measure import pair_distances
 from gpucopy.search.tiles import Candidates, DenseTile, Tile, by_query, padded

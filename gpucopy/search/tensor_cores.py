@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from gpucopy.search.job import Job, Shard, slabs
+from gpucopy.features import slabs
+from gpucopy.search.job import Job, Shard
 from gpucopy.search.margin import Margin, Rounded, RoundedMargin, WorstRow
 from gpucopy.search.screens import TiledScreen, Tiles
 from gpucopy.search.tiles import GroupTile

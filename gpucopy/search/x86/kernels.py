@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from gpucopy.search.x86.compiling import entry, helper
-from gpucopy.search.x86.product import QUERIES, ROWS, multiply
-from gpucopy.search.x86.rounding import EPSILON, MARGIN, RUN, SQUARE, STEP, find_centre, pack_query, round_point
-from gpucopy.search.x86.vectors import WIDTH, as_vector, fma, load, load_padded, total, widen
+from gpucopy.search.x86.rounding import EPSILON, MARGIN, SQUARE, STEP, find_centre, pack_query, round_point
+from gpucopy.x86.compiling import entry, helper
+from gpucopy.x86.product import COLUMNS, ROWS, RUN, multiply_bytes
+from gpucopy.x86.vectors import WIDTH, as_vector, fma, load, load_padded, total, widen
 
 SCATTER = 2654435761  # a prime above any count of runs
 
@@ -35,7 +35,7 @@ class Task(NamedTuple):
 
     @classmethod
     def of(cls, first_row: int, slack: np.ndarray, noise: float) -> "Task":
-        return cls(first_row, noise, slack.copy(), np.zeros(len(slack), np.int64), np.empty((ROWS, QUERIES), np.int32))
+        return cls(first_row, noise, slack.copy(), np.zeros(len(slack), np.int64), np.empty((ROWS, COLUMNS), np.int32))
 
 
 @entry
@@ -47,7 +47,7 @@ def scan(queries, rows, screened_queries, screened_rows, lists, task, run, panel
             return False
         pack_query(run, panels, query)
         task.errors[query] += run.terms[0, MARGIN]
-        panels.terms[query // QUERIES, MARGIN, query % QUERIES] = _reach(lists, task, query)
+        panels.terms[query // COLUMNS, MARGIN, query % COLUMNS] = _reach(lists, task, query)
 
     runs, uncrowded = -(-len(rows) // RUN), len(queries)
     for number in range(runs):
@@ -61,14 +61,14 @@ def scan(queries, rows, screened_queries, screened_rows, lists, task, run, panel
         for panel in range(len(panels.terms)):
             words, offsets, terms = panels.words[panel], panels.offsets[panel], panels.terms[panel]
             for group in range(0, width, ROWS):
-                multiply(words, offsets, run.words[group], task.products)
+                multiply_bytes(words, run.words[group], task.products, offsets)
                 if not _any_passes(task.products, terms, run.terms, group):
                     continue
                 for member in range(min(ROWS, width - group)):
                     row, lanes = start + group + member, _passing(task.products, terms, run.terms, group, member)
                     while lanes:
                         lane, lanes = trailing_zeros(lanes), lanes & (lanes - 1)
-                        query = panel * QUERIES + lane
+                        query = panel * COLUMNS + lane
                         _consider(lists, query, queries[query], rows[row], task.first_row + row)
                         terms[MARGIN, lane] = _reach(lists, task, query)
                         task.measured[query] += 1
@@ -99,10 +99,10 @@ def _reach(lists, task, query):
 def _passing(products, terms, row_terms, group, member):
     """A bit for each query of the panel with (reach + ‖x − x̂‖)² − ‖q̂‖² + 2 q̂·x̂ ≥ ‖x̂‖²."""
     row, lanes = np.uint64(group + member), 0  # unsigned, as Numba tests other indices for wrapping around
-    for at in range(0, QUERIES, WIDTH):
-        reach = load(terms, MARGIN * QUERIES + at) + row_terms[row, MARGIN]
-        room = fma(reach, reach, load(terms, SQUARE * QUERIES + at))
-        twice = load(products, member * QUERIES + at) * load(terms, STEP * QUERIES + at)
+    for at in range(0, COLUMNS, WIDTH):
+        reach = load(terms, MARGIN * COLUMNS + at) + row_terms[row, MARGIN]
+        room = fma(reach, reach, load(terms, SQUARE * COLUMNS + at))
+        twice = load(products, member * COLUMNS + at) * load(terms, STEP * COLUMNS + at)
         lanes |= (fma(twice, row_terms[row, STEP], room) >= row_terms[row, SQUARE]) << at
     return lanes
 

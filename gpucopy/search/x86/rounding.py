@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucopy.search.x86.compiling import helper
-from gpucopy.search.x86.product import HAS_VNNI, LENGTH, LEVELS, QUERIES, ROWS, STRETCH
-from gpucopy.search.x86.vectors import WIDTH, as_vector, fma, largest, load, load_padded, rint, store, total
+from gpucopy.x86.compiling import helper
+from gpucopy.x86.product import COLUMNS, HAS_VNNI, LENGTH, LEVELS, RUN, STRETCH, empty_panels
+from gpucopy.x86.vectors import WIDTH, as_vector, fma, largest, load, load_padded, rint, store, total
 
-RUN = 16 * ROWS  # rows that stay in the cache while every query passes over them
 EPSILON = 2.0**-23
 STEP, SQUARE, MARGIN = range(3)  # a point's terms: x̂ = step × levels, ‖x̂‖² from below, and ‖x − x̂‖ from above
 LOW_HALVES = np.array([1, 1, 0, 0] * (WIDTH // 4), np.float32)  # the dimensions that a lane sums in its low 16 bits
@@ -34,7 +33,7 @@ class Run(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Rounded queries, as `multiply` takes them. Their terms are 2 × step, −‖q̂‖², and the radius with its margin."""
+    """Rounded queries, as `multiply_bytes` takes them. Their terms are 2 × step, −‖q̂‖², and radius + margin."""
 
     words: np.ndarray
     offsets: np.ndarray
@@ -42,14 +41,11 @@ class Panels(NamedTuple):
 
     @classmethod
     def empty(cls, count: int, run: Run) -> "Panels":
-        panels, padded = -(-count // QUERIES), len(run.centred)
-        size = panels * padded // 4 * QUERIES
-        spacious = np.empty(size + 16, np.int32)  # to start on a cache line, which no load then straddles
-        words = spacious[-spacious.ctypes.data // 4 % 16 :][:size].reshape(panels, -1, QUERIES)
-        offsets = np.empty((panels, -(-padded // STRETCH), QUERIES), np.int32)
-        terms = np.empty((panels, 3, QUERIES), np.float32)
+        panels, padded = -(-count // COLUMNS), len(run.centred)
+        offsets = np.empty((panels, -(-padded // STRETCH), COLUMNS), np.int32)
+        terms = np.empty((panels, 3, COLUMNS), np.float32)
         terms[-1] = np.nan  # which nothing passes
-        return cls(words, offsets, terms)
+        return cls(empty_panels(panels, padded // 4), offsets, terms)
 
 
 @helper
@@ -99,7 +95,7 @@ def round_point(point, run, row):
 @helper
 def pack_query(run, panels, query):
     """Move the run's first point to this query's lane."""
-    panel, lane = query // QUERIES, query % QUERIES
+    panel, lane = query // COLUMNS, query % COLUMNS
     levels = run.levels[0]
     for stretch in range(panels.offsets.shape[1]):
         both = low = 0

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpucopy.search.job import slabs
-from gpucopy.search.x86 import kernels, threads
+from gpucopy.features import slabs
+from gpucopy.search.x86 import kernels
 from gpucopy.search.x86.kernels import Lists, Task
 from gpucopy.search.x86.rounding import Panels, Run
+from gpucopy.x86 import threads
 
 FEW = 6  # queries, for which a row is compared as fast as it is rounded
 BLOCK = 2**19  # rounded values of the queries in one task, which stay in the cache

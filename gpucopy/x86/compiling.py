@@ -37,11 +37,11 @@ def entry(function: Any) -> Callable[..., Any]:
 def _compile(function: Any, signature: tuple) -> Any:
     # Numba names its files after the function. It would miss a change in another module, and two processes that
     # compile different variants at once can overwrite each other's code. So each variant gets a name of its own.
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
+    sources = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
+    digest = hashlib.sha256(repr((sources, signature, sorted(jit_instructions()))).encode())
     variant = types.FunctionType(function.__code__, function.__globals__)
-    variant.__qualname__ += hashlib.sha256(repr((sources, signature, sorted(jit_instructions()))).encode()).hexdigest()[
-        :16
-    ]
+    variant.__qualname__ += digest.hexdigest()[:16]
     kernel = _jit(variant, nogil=True)
     try:
         kernel.enable_caching()
