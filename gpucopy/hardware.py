@@ -97,7 +97,7 @@ def runs_numba(device: torch.device) -> bool:
 
 def int16_pays(device: torch.device) -> bool:
     """Whether the int16 product outruns torch's best. AVX-512 without VNNI would only have it at half the width."""
-    if network_dtype(device) != torch.float32 or not runs_numba(device):
+    if not runs_numba(device) or cpu_has("amx_bf16"):
         return False
     return "avx512vnni" in jit_instructions() or not cpu_has("avx512_f")
 

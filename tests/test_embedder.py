@@ -36,6 +36,11 @@ def test_dinov2_matches_timm(precision, tolerance, dinov2, device):
     assert relative_error(features, network(normalised(images))) < tolerance
 
 
+def test_int16_is_refused_for_other_backbones():
+    with pytest.raises(InputError, match="only for DINOv2"):
+        gpucopy.Embedder("inception", precision="int16", device="cpu")
+
+
 def test_position_embeddings_are_resampled_as_in_metas_model():
     """Meta's factor of 16.1/37 puts output column j at input column (j + 0.5) × 37/16.1 − 0.5."""
     ramp = torch.arange(37.0).repeat(37)[None, :, None]

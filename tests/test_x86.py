@@ -1,4 +1,4 @@
-"""What is particular to the Numba kernel. test_search.py runs it on awkward data with every other back end."""
+"""What is particular to the Numba search. test_search.py runs it on awkward data with every other back end."""
 
 import os
 import subprocess
@@ -116,30 +116,34 @@ def run(program, **environment):
 
 
 VNNI = {"avxvnni": ("alderlake", "ymm"), "avx512vnni": ("sapphirerapids", "zmm")}
+NATIVE = next(name for name in ("avx512vnni", "avxvnni", "avx2") if name in hardware.jit_instructions())
 
 
-@pytest.mark.parametrize("instructions", VNNI)
-def test_vnni_variants_with_the_instruction_spelt_out(instructions, tmp_path):
-    """Their layout and limits, on any x86. Only the one instruction is replaced, by its definition."""
+@pytest.mark.parametrize("instructions", sorted({"avx2", *VNNI} - {NATIVE}))
+def test_the_variants_for_other_processors(instructions, tmp_path):
+    """An instruction that this one lacks is replaced by its definition."""
     program = f"""
 import pytest, sys
-from llvmlite import ir
 from gpucopy import hardware
+is_missing = "{instructions}" not in hardware.jit_instructions()
 hardware.jit_instructions = lambda: frozenset(["avx2", "{instructions}"])
 from gpucopy.x86 import product, vectors
 
 def call(builder, name, result, *operands):
-    if "vpdpbusd" not in name:
+    if "vpdp" not in name:
         return vectors.call(builder, name, result, *operands)
-    sums, unsigned, signed = operands
-    for byte in range(4):
-        left, right = (builder.shl(each, result(24 - 8 * byte)) for each in (unsigned, signed))
-        sums = builder.add(sums, builder.mul(builder.lshr(left, result(24)), builder.ashr(right, result(24))))
+    sums, left, right = operands
+    bits, extend = (8, builder.lshr) if "vpdpbusd" in name else (16, builder.ashr)
+    for shift in range(0, 32, bits):
+        first, second = (builder.shl(each, result(shift)) for each in (left, right))
+        sums = builder.add(sums, builder.mul(extend(first, result(32 - bits)), builder.ashr(second, result(32 - bits))))
     return sums
 
-assert product.HAS_VNNI
-product.call = call
-sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "{__file__}", "-k", "bound or overflow or same_answer"]))
+assert product.HAS_VNNI == {instructions in VNNI}
+if is_missing:
+    product.call = call
+files = "tests/test_x86.py", "tests/test_int16.py"
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *files, "-k", "bound or overflow or same_answer or float64"]))
 """
     run(program, NUMBA_CACHE_DIR=str(tmp_path))
 

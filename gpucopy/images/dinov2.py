@@ -25,6 +25,11 @@ class Affine(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
+    def then_attend(self, x: Tensor, count: int) -> Tensor:
+        """The results of the first `count` tokens."""
+        queries, keys, values = self(x).unflatten(2, (3, -1, HEAD)).permute(2, 0, 3, 1, 4)
+        return scaled_dot_product_attention(queries[:, :, :count], keys, values).transpose(1, 2).flatten(2)
+
     def then_gelu(self, x: Tensor) -> Tensor:
         if x.dtype == torch.float32 or not x.is_cuda:
             return torch.ops.aten.gelu_(self(x))  # in place: a second buffer of this size costs a CPU 6%
@@ -37,13 +42,20 @@ class Int16Affine(Affine):
     """float32 in and out. Moved off an x86 CPU, it is float32 throughout."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        from gpucopy.images import int16
+        from gpucopy.images.x86.layer import Layer
 
         super().__init__(weight, bias, torch.float32)
-        self._layer = int16.Layer(self.weight, self.bias)
+        self._layer = Layer(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._layer(x) if runs_numba(x.device) else super().forward(x)
+
+    def then_attend(self, x: Tensor, count: int) -> Tensor:
+        if not runs_numba(x.device):
+            return super().then_attend(x, count)
+        from gpucopy.images.x86.attention import attend
+
+        return attend(self(x).unflatten(2, (3, -1, HEAD)), count).flatten(2)
 
 
 def _linear(weight: Tensor, bias: Tensor, dtype: torch.dtype) -> Affine:
@@ -80,11 +92,9 @@ class Block(nn.Module):
         self.contract = _before_scale(weights, f"{name}.mlp.fc2", f"{name}.ls2", dtype)
 
     def forward(self, stream: Tensor, update: Tensor, last: bool) -> tuple[Tensor, Tensor]:
-        heads = self.qkv(add_and_norm(stream, update)).unflatten(2, (3, -1, HEAD))
-        queries, keys, values = heads.permute(2, 0, 3, 1, 4)
-        if last:  # only the class token is read after this
-            queries, stream = queries[:, :, :1], stream[:, :1].contiguous()
-        attended = scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+        count = 1 if last else stream.shape[1]  # only the class token is read after the last block
+        attended = self.qkv.then_attend(add_and_norm(stream, update), count)
+        stream = stream[:, :count].contiguous()
         return stream, self.contract(self.expand.then_gelu(add_and_norm(stream, self.project(attended))))
 
 
@@ -109,9 +119,9 @@ class DinoV2(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if isinstance(self.patches, Int16Affine) and runs_numba(images.device):
-            from gpucopy.images import int16
+            from gpucopy.x86.threads import map_pieces
 
-            return int16.image_by_image(self._features, images)
+            return map_pieces(self._features, images)
         return self._features(images)
 
     def _features(self, images: Tensor) -> Tensor:

@@ -22,8 +22,8 @@ class Embedder(nn.Module):
             a module that maps float images (n, 3, h, w) in [0, 1], at their own size, to (n, d).
         weights: A local weights file, in place of the download.
         device: By default CUDA where there is one.
-        precision: "auto" is half precision where the hardware has it. Elsewhere it is int16 for DINOv2 on most x86
-            CPUs, or else float32, as it always is for your own module.
+        precision: "auto" is int16 for DINOv2 on most x86 CPUs, else half precision where the hardware has it, else
+            float32, as it always is for your own module.
         batch_size: Images per forward pass. It halves whenever CUDA runs out of memory.
 
     >>> Embedder("pixels")(torch.zeros(2, 3, 64, 48, dtype=torch.uint8)).shape
@@ -49,7 +49,7 @@ class Embedder(nn.Module):
         self._dtype = _choose_dtype(backbone, precision, chosen)
         self.batch_size = batch_size or (512 if backbone == "pixels" else tiling(chosen).batch)
         if self._dtype == torch.int16 and not batch_size:  # each thread takes whole images
-            self.batch_size = torch.get_num_threads() * -(-self.batch_size // torch.get_num_threads())
+            self.batch_size = 4 * max(2, torch.get_num_threads())
         with seeded(0), exact_math():  # building a network draws random numbers
             built = backbones.build(backbone, str(weights) if weights else None, self._dtype)
         self.prepare, self.network, self._digest = built

@@ -7,16 +7,40 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from gpucopy.features import slabs
+
+PIECE = 2  # images, which share the Python between two kernels
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-ARE_TORCHS = _openmp is not None  # not on Windows, which gets threads of its own
+_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # Windows gets threads of its own
 _this_thread = threading.local()
 
 
 def available() -> int:
     """Within a task, its own thread only. torch's operations keep to that too."""
     return 1 if getattr(_this_thread, "is_busy", False) else torch.get_num_threads()
+
+
+def share(work: Callable[[slice], None], count: int) -> None:
+    """`count` like things, in one stretch for each thread."""
+    threads = available()
+    run(work, slabs(count, -(-count // threads)), threads)
+
+
+def map_pieces(network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    """Each thread takes its own pieces through the whole network, so that none waits for another after every layer."""
+    threads = available()
+    if len(batch) < threads or _openmp is None:  # torch would start threads within each of ours
+        return network(batch)
+    pieces = list(batch.split(min(PIECE, len(batch) // threads)))
+
+    def work(number: int) -> None:
+        pieces[number] = network(pieces[number])
+
+    run(work, range(len(pieces)), threads)
+    return torch.cat(pieces)
 
 
 def run(work: Callable[[Any], None], tasks: Sequence[Any], threads: int) -> None:

@@ -177,6 +177,18 @@ def rint(_, vector):
     return vector(vector), _named("rint")
 
 
+@intrinsic
+def power_of_two(_, exponents):
+    """For float32 whole numbers from −126 to 127."""
+
+    def emit(context, builder, signature, arguments):
+        words = ir.VectorType(I32, WIDTH)
+        biased = builder.add(builder.fptosi(arguments[0], words), words(127))
+        return builder.bitcast(builder.shl(biased, words(23)), arguments[0].type)
+
+    return exponents(exponents), emit
+
+
 def _across(instruction):
     def emit(context, builder, signature, arguments):
         (vector,) = arguments
