@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -161,7 +162,9 @@ def _torchrun(options: Options) -> Iterator[None]:
         if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo raises the plain type
             raise GpucopyError(f"another process of this job has stopped: {brief(error)}") from error
         raise
-    dist.destroy_process_group()
+    finally:
+        if not (on_gpu and sys.exception()):  # NCCL would wait for the others, while gloo's threads abort the exit
+            dist.destroy_process_group()
 
 
 def run(command: str, options: Options) -> int:
