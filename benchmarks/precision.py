@@ -1,4 +1,4 @@
-"""Does half precision move the results? python benchmarks/precision.py --help.
+"""Do 16 bits move the results? python benchmarks/precision.py --help.
 
 On a CPU without instructions for it, products take half-precision operands, are summed in float32 and rounded once,
 as such instructions do it. torch's own fallback is seven times slower.
@@ -46,11 +46,11 @@ def main(scratch):
         parser.add_argument(f"--{role}", required=True)
     parser.add_argument("--backbone", default="dinov2-small")
     parser.add_argument("--weights", help="a file, or 'imagenet' for Inception; by default they are downloaded")
-    parser.add_argument("--half", default="bfloat16", choices=["bfloat16", "float16"])
+    parser.add_argument("--half", default="bfloat16", choices=["bfloat16", "float16", "int16"])
     parser.add_argument("--out", default="runs/precision.json")
     arguments, device = parser.parse_args(), pick_device()
     weights = imagenet_inception(scratch) if arguments.weights == "imagenet" else arguments.weights
-    emulated = device.type == "cpu" and network_dtype(device) != getattr(torch, arguments.half)
+    emulated = device.type == "cpu" and getattr(torch, arguments.half) not in (network_dtype(device), torch.int16)
     results = Results(arguments.out, machine=machine(device.type), emulated=emulated)
 
     def embed(precision, **options):

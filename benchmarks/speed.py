@@ -118,10 +118,11 @@ def knn_peers(queries, database, k):
 def time_knn(inputs, results, sizes):
     for count, width, dimensions, k in sizes:
         kind, (database, queries) = inputs.features(dimensions, width, count)
-        ours, found = timed(functools.partial(gpucopy.knn, queries, database, k), repeats=5)
+        repeats = 5 if count * width > 10**7 else 51
+        ours, found = timed(functools.partial(gpucopy.knn, queries, database, k), repeats)
         times, agreement = {}, {}
         for name, peer in knn_peers(queries, database, k).items():
-            times[name], indices = timed(peer, repeats=5)
+            times[name], indices = timed(peer, repeats)
             agreement[f"same as {name}"] = (
                 (torch.as_tensor(indices).cpu() == found.indices.cpu()).double().mean().item()
             )
@@ -142,6 +143,25 @@ def knn(inputs, results):
 def knn_sizes(inputs, results):
     sizes = [(100, 1000, 64, 5), (1000, 5000, 128, 5), (10, 100_000, 384, 10), (20_000, 20_000, 2, 5)]
     time_knn(inputs, results, [*sizes, (5000, 20_000, 16, 5), (2000, 20_000, 2048, 3), (2000, 50_000, 256, 100)])
+
+
+def knn_shapes(inputs, results, draws=300, seed=0):
+    """Sizes drawn log-uniformly, by the fastest peer's time."""
+    rng, bands = np.random.default_rng(seed), {"under 1 ms": [], "1 to 10 ms": [], "over 10 ms": []}
+    while sum(map(len, bands.values())) < draws:
+        count, width, dimensions, k = map(int, np.exp(rng.uniform(0, np.log([10_000, 200_000, 3072, 100]))))
+        if k > width or (count + 16) * width * (dimensions + 64) > 2e10:
+            continue
+        database, queries = synthetic_features(width + count, dimensions, inputs.device, 1).split([width, count])
+        gpucopy.knn(queries, database, k)  # which may compile a kernel
+        ours = timed(functools.partial(gpucopy.knn, queries, database, k), 15, 0.3)[0]
+        peer = min(timed(peer, 15, 0.3)[0] for peer in knn_peers(queries, database, k).values())
+        band = list(bands.values())[int(np.searchsorted([1e-3, 1e-2], peer))]
+        band.append((peer / ours, ours - peer, f"{count} x {width} x {dimensions}, k={k}"))
+    for name, band in bands.items():
+        ratios, delays, _ = zip(*band, strict=True)
+        row = {"draws": len(band), "slower": sum(ratio < 1 for ratio in ratios), "median": float(np.median(ratios))}
+        results.add(f"knn, peer {name}", row | {"worst": min(ratios), "at": min(band)[2], "most lost": max(delays)})
 
 
 def plain_ct(generated, train, heldout):
@@ -300,7 +320,8 @@ def startup(_, results):
 
 
 SECTIONS = {
-    each.__name__: each for each in (knn, knn_sizes, statistics, dinov2, inception, backbones, audit, overhead, startup)
+    each.__name__: each
+    for each in (knn, knn_sizes, knn_shapes, statistics, dinov2, inception, backbones, audit, overhead, startup)
 }
 
 

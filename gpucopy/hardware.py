@@ -72,6 +72,13 @@ def cpu_has(*instructions: str) -> bool:
     return any(capabilities.get(name, False) for name in instructions)
 
 
+def inner_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right.T`. On AMD's processors MKL leaves AVX-512 unused, where a 1 × 1 convolution is twice as fast."""
+    if left.is_cpu and left.dtype == torch.float32 and cpu_has("avx512_f"):
+        return torch.conv2d(left[None, None].permute(0, 3, 1, 2), right[:, :, None, None])[0, :, 0].T
+    return left @ right.T
+
+
 def network_dtype(device: torch.device) -> torch.dtype:
     """Half precision where the hardware computes it natively."""
     if device.type == "cuda":
@@ -89,6 +96,10 @@ def jit_instructions() -> frozenset[str]:
     config: Any = numba.config
     features = numba.core.codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
     return frozenset(name[1:] for name in features.split(",") if name.startswith("+") and not config.DISABLE_JIT)
+
+
+def has_vnni() -> bool:
+    return not jit_instructions().isdisjoint(["avx512vnni", "avxvnni"])
 
 
 def runs_numba(device: torch.device) -> bool:

@@ -27,7 +27,7 @@ def choose_screens(backend: str, device: torch.device, queries: int, shape: torc
         return [FaissScreen]
     if hardware.runs_triton(device) and width >= 8 * TensorCoreScreen.GROUP * (k or 1) and dimensions >= 16:
         return [TensorCoreScreen, Float32Screen]
-    fuses = hardware.runs_numba(device) and int8.pays(queries, width, dimensions, k)
+    fuses = hardware.runs_numba(device) and int8.pays(width, dimensions, k)
     if on_cpu and k and dimensions <= 6 and min(queries, width) >= (4096 if fuses else 256):
         return [TreeScreen]
     if fuses:

@@ -1,6 +1,5 @@
 """The tuned screen on x86, around the fused kernel in `x86`."""
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,11 +20,9 @@ MAX_DIMENSIONS = 2**16  # or a product could overflow int32
 BALL_PLACES = 96  # a ball with more rows is left to float32, which need not measure them
 
 
-def pays(queries: int, width: int, dimensions: int, k: int) -> bool:
-    """Whether the product saves more over float32's than it costs to measure rows that nearer ones later displace."""
-    saved = queries * width * (dimensions + 80) + 60 * width * dimensions + 10**8  # all in int8 multiplications
-    displaced = k and k * math.log(width / k)
-    return dimensions <= MAX_DIMENSIONS and saved > queries * displaced * (15 * dimensions + 2400 + 36 * k)
+def pays(width: int, dimensions: int, k: int) -> bool:
+    """Whether the product saves more over float32's than it costs to keep each query's k rows in order."""
+    return dimensions <= MAX_DIMENSIONS and k**2 <= 128**2 + width * (dimensions + 80) // 128
 
 
 def nearest(

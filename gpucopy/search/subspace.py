@@ -4,16 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gpucopy.hardware import seeded_sample
+from gpucopy.hardware import has_vnni, seeded_sample
 from gpucopy.search.job import Job, Shard
 
 WIDTHS = (64, 96, 128, 192, 256, 384)
 SAMPLE, PILOTS = 2048, 48  # rows that the axes are fitted to, and queries that try them
-FLOAT32_COST = 3  # of a multiplication, in int8 ones
+
+
+def float32_cost() -> int:
+    """Of a multiplication, in int8 ones."""
+    return 8 if has_vnni() else 3
 
 
 def worth_a_trial(count: int, width: int, dimensions: int) -> bool:
-    return 3 * WIDTHS[0] <= 2 * dimensions and min(count, width) >= SAMPLE // 2 and count * width * dimensions >= 2**36
+    """It then costs a quarter of the search at most."""
+    is_large = min(count, width) >= SAMPLE // 2 and count * width >= 2**25 * float32_cost()
+    return 3 * WIDTHS[0] <= 2 * dimensions and is_large
 
 
 def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
@@ -33,7 +39,7 @@ def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
     def cost(kept: int) -> float:
         """Of a pair, in int8 multiplications: the product, projecting, and measuring the pairs that pass."""
         passing = float((torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, None]).float().mean())
-        return kept + FLOAT32_COST * kept * dimensions * (1 / count + 1 / width) + passing * (4000 + 30 * dimensions)
+        return kept + float32_cost() * kept * dimensions * (1 / count + 1 / width) + passing * (4000 + 30 * dimensions)
 
     least, best = min((cost(kept), kept) for kept in widths)
     return _spread(axes[:, :best]) if least < 0.85 * dimensions else None

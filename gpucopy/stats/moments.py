@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpucopy.errors import InputError
 from gpucopy.features import magnitude, map_rows
-from gpucopy.hardware import tiling
+from gpucopy.hardware import inner_products, tiling
 
 MAX_DIMENSIONS = 16_384  # a covariance matrix then takes 2 GiB
 
@@ -32,9 +32,9 @@ def mean_and_covariance(points: Tensor, device: torch.device) -> tuple[Tensor, T
     upper = mean.new_zeros((dimensions, dimensions))
     band = dimensions if device.type == "cuda" else 128
     for part in chunks(points, device, max(tiling(device).values, 2048 * dimensions)):
-        centred = part.to(dtype) - centre
+        centred = (part.to(dtype) - centre).T.contiguous()
         for start in range(0, dimensions, band):
-            upper[start : start + band, start:] += centred[:, start : start + band].T @ centred[:, start:]
+            upper[start : start + band, start:] += inner_products(centred[start:], centred[start : start + band]).T
     scatter = upper.triu() + upper.triu(1).T - count * torch.outer(mean - centre, mean - centre)
     return mean, scatter / max(count - 1, 1)
 
@@ -58,7 +58,7 @@ class Projection:
         if axes is None:
             return points.to(mean.device)
         step = max(1, 4 * tiling(mean.device).values // points.shape[1])
-        return map_rows(lambda part: (part.to(mean.device) - mean).to(axes.dtype) @ axes, points, step)
+        return map_rows(lambda part: inner_products((part.to(mean.device) - mean).to(axes.dtype), axes.T), points, step)
 
 
 def _leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:

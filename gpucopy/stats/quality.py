@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpucopy.features import Features, check_count, check_sets
-from gpucopy.hardware import Device, exact_math, seeded_sample
+from gpucopy.hardware import Device, exact_math, inner_products, seeded_sample
 from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats.moments import mean_and_covariance
@@ -116,7 +116,7 @@ def _occupancy(points: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, T
 
 
 def _kernel(x: Tensor, y: Tensor) -> Tensor:
-    return (x @ y.T.to(x.dtype)).div_(x.shape[1]).add_(1).pow_(3)
+    return inner_products(x, y.to(x.dtype)).div_(x.shape[1]).add_(1).pow_(3)
 
 
 def _sum_between(x: Tensor, y: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpucopy.hardware import jit_instructions
+from gpucopy.hardware import has_vnni, jit_instructions
 from gpucopy.x86.vectors import I64, call, spread
 
 # The sums take 12 of AVX2's 16 registers, or 24 of AVX-512's 32.
@@ -25,7 +25,7 @@ RUN = 16 * ROWS  # rows that stay in the cache while every panel passes over the
 # Without VNNI, each half of a lane sums bytes' products in 16 bits for a STRETCH of dimensions, which is twice as fast
 # as widening each. Two products must not saturate, which bounds the LEVELS. A sum may wrap on its way but must end
 # below 2¹⁵, so each half of a stretch has a norm of at most LENGTH levels, to which rounding adds under 3.
-HAS_VNNI = bool({"avx512vnni", "avxvnni"} & jit_instructions())
+HAS_VNNI = has_vnni()
 LEVELS, STRETCH, LENGTH = (127, 2**16, math.inf) if HAS_VNNI else (90, 64, 178.0)
 
 _WORDS, _SHORTS, _BYTES = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (32, 16, 8))
