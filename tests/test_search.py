@@ -229,6 +229,25 @@ def test_large_searches_project_only_where_it_pays(decaying, always_indexed, scr
     assert axes is None or torch.linalg.matrix_norm(axes.double(), 2) < 1
 
 
+@pytest.mark.skipif(not hardware.runs_numba(torch.device("cpu")), reason="needs x86")
+def test_a_poor_projection_falls_back_to_int8(always_indexed, always_project, screens_used):
+    assert_exact(*awkward("plain", 301, 4099, 384), 3, "auto", "cpu")
+    assert [type(screen) for screen in screens_used] == [int8.ProjectedScreen]
+
+
+def test_a_trial_counts_the_wide_radii_of_a_search_that_has_just_begun():
+    """Each query has 4 near rows in 1,000. Until it meets them, every projected row passes."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(250, 512))
+    database, queries = (
+        torch.from_numpy(centres[rng.integers(250, size=count)] + 0.1 * rng.normal(size=(count, 512))).float()
+        for count in (16_000, 20_000)
+    )
+    shard, unknown = Shard.of(database), torch.full((len(queries),), torch.inf)
+    assert subspace.cheapest_axes(shard, Job(queries, unknown, 4)) is None
+    assert subspace.cheapest_axes(shard, Job(queries, unknown.clamp(max=4), 4)) is not None
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_jobs_match_float64(seed, always_indexed, monkeypatch, device):
     rng = np.random.default_rng(seed)

@@ -36,17 +36,15 @@ def nearest(
 class Int8Screen(Screen):
     block = 2**16
 
-    def _projected(self, queries: Tensor) -> "Projected | None":
-        return None
+    def _lists(self, queries: Tensor, k: int, radii: np.ndarray) -> "Lists":
+        return nearest(queries, self.shard.rows, k, radii)
 
     def nearest(self, job: Job) -> Ranking:
-        lists = nearest(job.queries, self.shard.rows, job.k, job.radii.numpy(), self._projected(job.queries))
-        distances, rows, crowded = map(torch.from_numpy, lists)
+        distances, rows, crowded = map(torch.from_numpy, self._lists(job.queries, job.k, job.radii.numpy()))
         return Ranking(~crowded, distances[~crowded], rows[~crowded], crowded)
 
     def members(self, job: Job) -> Members:
-        closed = np.nextafter(job.radii.numpy(), np.inf)
-        _, rows, crowded = nearest(job.queries, self.shard.rows, BALL_PLACES, closed, self._projected(job.queries))
+        _, rows, crowded = self._lists(job.queries, BALL_PLACES, np.nextafter(job.radii.numpy(), np.inf))
         crowded |= rows[:, -1] >= 0
         balls, places = ((rows >= 0) & ~crowded[:, None]).nonzero()
         return Members(*map(torch.from_numpy, (balls, rows[balls, places], crowded)))
@@ -57,20 +55,33 @@ class ProjectedScreen(Int8Screen):
 
     def __init__(self, shard: Shard, job: Job) -> None:
         super().__init__(shard, job)
-        self.axes = cheapest_axes(shard, job)
+        self._fit(job)
+
+    def _fit(self, job: Job) -> None:
+        self.axes, self._k = cheapest_axes(self.shard, job), job.k
         if self.axes is not None:
-            self._rows, self.copies_rows = self._project(shard.rows, self.axes), True
+            self._rows, self.copies_rows = self._project(self.shard.rows, self.axes), True
 
     def _project(self, points: Tensor, axes: Tensor) -> np.ndarray:
         return map_rows(lambda part: self.shard.centred(part) @ axes, points, 2048).numpy()
 
-    def _projected(self, queries: Tensor) -> "Projected | None":
+    def nearest(self, job: Job) -> Ranking:
+        if self.axes is not None and job.k > self._k:  # its radii are wider than those that the axes were tried on
+            self._fit(job)
+        return super().nearest(job)
+
+    def _lists(self, queries: Tensor, k: int, radii: np.ndarray) -> "Lists":
         from gpucopy.search.x86.tasks import Projected
 
         if self.axes is None:
-            return None
+            return super()._lists(queries, k, radii)
         # How far float32 can move a projected point, over its distance from the centre. A row within r of a query is
         # at most r farther from there.
         noise = (4 + self.dimensions * self.axes.shape[1] ** 0.5) * torch.finfo(torch.float32).eps
         slack = 2 * noise * vector_norm(self.shard.centred(queries), dim=1).double()
-        return Projected(self._project(queries, self.axes), self._rows, slack.numpy(), noise)
+        projected = Projected(self._project(queries, self.axes), self._rows, slack.numpy(), noise)
+        lists = nearest(queries, self.shard.rows, k, radii, projected)
+        if len(crowded := lists.crowded.nonzero()[0]):  # all the dimensions in int8 still cost far less than float32
+            for whole, part in zip(lists, super()._lists(queries[crowded], k, radii[crowded]), strict=True):
+                whole[crowded] = part
+        return lists

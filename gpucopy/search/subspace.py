@@ -1,5 +1,6 @@
 """Finds out whether a large search is cheaper on a few leading axes. The choice affects only its speed."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -30,19 +31,28 @@ def cheapest_axes(shard: Shard, job: Job) -> Tensor | None:
     axes = _leading_axes(normalize(fitted), widths[-1])  # normalised, so that outliers do not claim them
 
     pilots = job.part(seeded_sample(count, PILOTS, 0))
-    radii = pilots.radii
-    if job.k:  # for much of a search, a radius is only as good as the first rows make it
-        seen = shard.rows[: max(width // 4, SAMPLE, job.k)][: 2**16]
-        radii = radii.minimum(torch.cdist(pilots.queries.to(seen.dtype), seen).topk(job.k, largest=False)[0][:, -1])
+    radii, shares = _stages(shard.rows, pilots)
     queries, probes = shard.centred(pilots.queries) @ axes, probes @ axes
 
     def cost(kept: int) -> float:
         """Of a pair, in int8 multiplications: the product, projecting, and measuring the pairs that pass."""
-        passing = float((torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, None]).float().mean())
+        passes = torch.cdist(queries[:, :kept], probes[:, :kept]) <= 1.03 * radii[:, :, None]
+        passing = np.dot(passes.float().mean((1, 2)).tolist(), shares)
         return kept + float32_cost() * kept * dimensions * (1 / count + 1 / width) + passing * (4000 + 30 * dimensions)
 
     least, best = min((cost(kept), kept) for kept in widths)
     return _spread(axes[:, :best]) if least < 0.85 * dimensions else None
+
+
+def _stages(rows: Tensor, job: Job) -> tuple[Tensor, np.ndarray]:
+    """The queries' radii as a search goes on, and the share of the rows that meet each line of them."""
+    if not job.k:
+        return job.radii[None], np.ones(1)
+    seen = rows[: max(min(len(rows) // 4, 2**16), SAMPLE, job.k)]
+    distances = torch.cdist(job.queries.to(seen.dtype), seen)
+    counts = np.maximum(job.k, len(seen) // np.array([64, 16, 4, 1]))
+    radii = torch.stack([distances[:, :count].topk(job.k, largest=False).values[:, -1] for count in counts])
+    return radii.minimum(job.radii), np.diff([0, *np.minimum(2 * counts[:-1] / len(rows), 1), 1])
 
 
 def _random(rows: int, columns: int) -> Tensor:
