@@ -75,7 +75,9 @@ def cpu_has(*instructions: str) -> bool:
 def inner_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`left @ right.T`. On AMD's processors MKL leaves AVX-512 unused, where a 1 × 1 convolution is twice as fast."""
     if left.is_cpu and left.dtype == torch.float32 and cpu_has("avx512_f"):
-        return torch.conv2d(left[None, None].permute(0, 3, 1, 2), right[:, :, None, None])[0, :, 0].T
+        # Not conv2d, which takes another path on one thread, and so would round differently under torchrun.
+        image, filters = left[None, None].permute(0, 3, 1, 2), right[:, :, None, None]
+        return torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), 1)[0, :, 0].T
     return left @ right.T
 
 
@@ -89,9 +91,12 @@ def network_dtype(device: torch.device) -> torch.dtype:
 @functools.cache
 def jit_instructions() -> frozenset[str]:
     """The instruction sets that Numba compiles for here, by LLVM's names."""
-    if not (cpu_has("avx2") and importlib.util.find_spec("numba")):
+    if not cpu_has("avx2"):
         return frozenset()
-    import numba.core.codegen
+    try:
+        import numba.core.codegen
+    except ImportError:  # also when NumPy is newer than it supports
+        return frozenset()
 
     config: Any = numba.config
     features = numba.core.codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES

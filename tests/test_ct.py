@@ -113,3 +113,16 @@ def test_kmeans_is_as_good_as_scikit_learns(cells, device):
 def test_too_few_samples():
     with pytest.raises(InputError, match="generated has too few samples: 5, where at least 21"):
         gpucopy.ct_test(np.zeros((5, 2)), train=np.zeros((50, 2)), heldout=np.zeros((50, 2)))
+
+
+def test_the_number_of_threads_changes_nothing():
+    """On white noise, the axes and cells magnify any change in rounding."""
+    generated, train, heldout = np.random.default_rng(0).standard_normal((3, 4000, 384), np.float32)
+    before, results = torch.get_num_threads(), []
+    try:
+        for count in 1, 2:
+            torch.set_num_threads(count)
+            results.append(gpucopy.ct_test(generated, train=train, heldout=heldout, device="cpu").statistic)
+    finally:
+        torch.set_num_threads(before)
+    assert results[0] == results[1]

@@ -105,6 +105,25 @@ def test_copies_give_the_same_features(embedder):
         assert torch.equal(twin(embedder.prepare(images)), embedder(images))
 
 
+@pytest.mark.parametrize("precision", ["int16", "float32"])
+def test_loaded_weights_are_used_and_change_the_identity(precision, dinov2):
+    images, embedder = nchw(scenes(1)), gpucopy.Embedder(weights=dinov2[1], device="cpu", precision=precision)
+    model, before, identity = torch.nn.Sequential(embedder), embedder(images), embedder.identity
+    model.load_state_dict(state := copy.deepcopy(model.state_dict()))
+    assert embedder.identity == identity
+    model.load_state_dict({name: 4 * each if "expand.weight" in name else each for name, each in state.items()})
+    assert embedder.identity != identity
+    assert relative_error(embedder(images), before) > 0.01
+    assert torch.equal(embedder(images), copy.deepcopy(embedder)(images))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_cast_of_the_model_around_it_changes_nothing(dtype, embedder):
+    images, model = nchw(scenes(1)), torch.nn.Sequential(copy.deepcopy(embedder))
+    assert torch.equal(model.to(dtype)(images), embedder(images))
+    assert model.to("meta", dtype)[0].device.type == "meta"
+
+
 def test_off_the_cpu_it_is_float32(embedder):
     moved = copy.deepcopy(embedder).to("meta")
     assert moved.precision == "float32"

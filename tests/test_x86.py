@@ -12,7 +12,7 @@ import torch
 import gpucopy
 from gpucopy import hardware
 from gpucopy.errors import InputError
-from gpucopy.search import int8
+from gpucopy.search import int8, pair_distances
 from tests.test_search import assert_exact, awkward, brute_force
 
 if not hardware.runs_numba(torch.device("cpu")):
@@ -187,3 +187,16 @@ assert pair_distances(torch.tensor([[3.0, 0]]), torch.tensor([[0, 4.0]]), *torch
 @pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_CPU_NAME": "generic"}])
 def test_numba_settings_that_rule_the_kernel_out(setting):
     run("from tests.test_search import *; assert_exact(*awkward('plain', 9, 99, 9), 2, 'auto', 'cpu')", **setting)
+
+
+def test_a_numba_that_cannot_be_imported_is_done_without():
+    program = "import sys; sys.modules['numba'] = None; from tests.test_search import *\n"
+    run(program + "assert_exact(*awkward('plain', 9, 99, 9), 2, 'auto', 'cpu')")
+
+
+@pytest.mark.parametrize("position", [-1, 4, 10**10])
+def test_no_pair_is_read_out_of_bounds(position):
+    points, inside, outside = torch.ones(4, 8), torch.tensor([0]), torch.tensor([position])
+    for rows, columns in (inside, outside), (outside, inside):
+        with pytest.raises(IndexError):
+            pair_distances(points, points, rows, columns)

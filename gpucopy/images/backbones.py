@@ -63,7 +63,7 @@ def build(backbone: str | nn.Module, weights: str | None, dtype: torch.dtype) ->
         raise InputError("weights apply to named networks, not to 'pixels' or your own module")
     if isinstance(backbone, nn.Module):
         # A copy, so that the user's module keeps its mode and device.
-        return Backbone(Tensor.contiguous, Wrapped(copy.deepcopy(backbone), dtype), _digest(backbone.state_dict()))
+        return Backbone(Tensor.contiguous, Wrapped(copy.deepcopy(backbone), dtype), digest(backbone.state_dict()))
     if not isinstance(backbone, str):
         raise InputError(f"backbone must be a name or a torch module, not {type(backbone).__name__}")
     if backbone == "pixels":
@@ -80,7 +80,7 @@ def _dinov2(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
         if state["cls_token"].shape[-1] != width or {"reg_token", "register_tokens"} & state.keys():
             raise ValueError("they belong to another DINOv2 model")
         network = dinov2.DinoV2(state, depth, dtype)
-    return Backbone(functools.partial(resize, height=dinov2.SIZE, width=dinov2.SIZE), network, _digest(state))
+    return Backbone(functools.partial(resize, height=dinov2.SIZE, width=dinov2.SIZE), network, digest(state))
 
 
 def _inception(weights: str | None, dtype: torch.dtype) -> Backbone:
@@ -89,7 +89,7 @@ def _inception(weights: str | None, dtype: torch.dtype) -> Backbone:
     with _loading("inception", weights, inception.URL_INCEPTION_V3):
         state = _read(weights) if weights else inception.download()
         network = inception.Inception(state, dtype)
-    return Backbone(inception.prepare, network, _digest(state))
+    return Backbone(inception.prepare, network, digest(state))
 
 
 def _timm(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
@@ -105,15 +105,15 @@ def _timm(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
     config = timm.data.resolve_model_data_config(network)
     _, height, width = config["input_size"]
     wrapped = Wrapped(network, dtype, config["mean"], config["std"])
-    return Backbone(functools.partial(resize, height=height, width=width), wrapped, _digest(network.state_dict()))
+    return Backbone(functools.partial(resize, height=height, width=width), wrapped, digest(network.state_dict()))
 
 
-def _digest(state: dict[str, Any]) -> str:
-    digest = hashlib.sha256()
+def digest(state: dict[str, Any]) -> str:
+    running = hashlib.sha256()
     for _, tensor in sorted(state.items()):
         if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+            running.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return running.hexdigest()[:32]
 
 
 @contextmanager

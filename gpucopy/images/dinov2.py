@@ -42,10 +42,14 @@ class Int16Affine(Affine):
     """float32 in and out. Moved off an x86 CPU, it is float32 throughout."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__(weight, bias, torch.float32)
+        self._round_weights()
+        self.register_load_state_dict_post_hook(Int16Affine._round_weights)
+
+    def _round_weights(self, *_: object) -> None:
         from gpucopy.images.x86.layer import Layer
 
-        super().__init__(weight, bias, torch.float32)
-        self._layer = Layer(self.weight, self.bias)
+        self._layer = Layer(self.weight.cpu(), self.bias.cpu())
 
     def forward(self, x: Tensor) -> Tensor:
         return self._layer(x) if runs_numba(x.device) else super().forward(x)

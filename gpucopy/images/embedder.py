@@ -1,7 +1,8 @@
 """The one contract for all backbones: uint8 NCHW in, float32 features out."""
 
 import itertools
-from typing import Self, get_args
+from collections.abc import Callable
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +73,23 @@ class Embedder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Stays in evaluation mode, even inside a model that trains."""
         return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves, but keeps its precision, even inside a model that is cast."""
+
+        def move(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        return super()._apply(move, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any) -> None:
+        """Other weights get another identity, or the cache would serve the old features."""
+        own = self.state_dict(prefix=prefix)
+        loaded = backbones.digest({name: state_dict.get(name, own[name]) for name in own})
+        if loaded != backbones.digest(own):
+            self._digest = loaded
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     @exact_math()
     def forward(self, images: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ def pair_distances(queries: Tensor, database: Tensor, rows: Tensor, columns: Ten
     if runs_numba(queries.device):
         from gpucopy.search.x86 import kernels as x86
 
-        x86.pair_distances(*(each.contiguous().numpy() for each in (queries, database, rows, columns, distances)))
-        return distances
+        if x86.pair_distances(*(each.contiguous().numpy() for each in (queries, database, rows, columns, distances))):
+            return distances  # or else torch names the fault
     step = max(1, tiling(queries.device).values // queries.shape[1])
     for row, column, out in zip(rows.split(step), columns.split(step), distances.split(step), strict=True):
         difference = database.index_select(0, column).double().sub_(queries.index_select(0, row).double())

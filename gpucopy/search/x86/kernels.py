@@ -173,6 +173,11 @@ def merge(lists, others):
 
 @entry
 def pair_distances(queries, database, rows, columns, distances):
-    """With the sums of `scan`, so that equal rows tie exactly whichever screen found them."""
-    for pair in range(len(distances)):
+    """With the sums of `scan`, so that equal rows tie exactly whichever screen found them. False if out of bounds."""
+    if queries.shape[1] != database.shape[1] or len(rows) != len(columns):
+        return False
+    for pair in range(len(rows)):
+        if not (0 <= rows[pair] < len(queries) and 0 <= columns[pair] < len(database)):
+            return False
         distances[pair] = _distance(queries[rows[pair]], database[columns[pair]])
+    return True
