@@ -235,6 +235,17 @@ def test_a_poor_projection_falls_back_to_int8(always_indexed, always_project, sc
     assert [type(screen) for screen in screens_used] == [int8.ProjectedScreen]
 
 
+@pytest.mark.skipif(not hardware.runs_numba(torch.device("cpu")), reason="needs x86")
+def test_axes_tried_on_balls_are_tried_again_for_a_ranking(always_project, monkeypatch):
+    queries, database = map(torch.from_numpy, awkward("plain", 30, 500, 96))
+    job = Job(queries, torch.full((30,), torch.inf, dtype=torch.float64), 3)
+    screen = int8.ProjectedScreen(Shard.of(database), job._replace(k=0))
+    assert screen.copies_rows
+    monkeypatch.setattr(int8, "cheapest_axes", lambda *_: None)
+    np.testing.assert_array_equal(screen.nearest(job).rows, brute_force(queries.numpy(), database.numpy(), 3)[1])
+    assert not screen.copies_rows
+
+
 def test_a_trial_counts_the_wide_radii_of_a_search_that_has_just_begun():
     """Each query has 4 near rows in 1,000. Until it meets them, every projected row passes."""
     rng = np.random.default_rng(0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from gpucopy.features import map_rows
+from gpucopy.hardware import inner_products
 from gpucopy.search.job import Job, Members, Ranking, Shard
 from gpucopy.search.screens import Screen
 from gpucopy.search.subspace import cheapest_axes
@@ -59,11 +60,11 @@ class ProjectedScreen(Int8Screen):
 
     def _fit(self, job: Job) -> None:
         self.axes, self._k = cheapest_axes(self.shard, job), job.k
-        if self.axes is not None:
-            self._rows, self.copies_rows = self._project(self.shard.rows, self.axes), True
+        self.copies_rows = self.axes is not None
+        self._rows = np.empty(0) if self.axes is None else self._project(self.shard.rows, self.axes)
 
     def _project(self, points: Tensor, axes: Tensor) -> np.ndarray:
-        return map_rows(lambda part: self.shard.centred(part) @ axes, points, 2048).numpy()
+        return map_rows(lambda part: inner_products(self.shard.centred(part), axes.T), points, 2048).numpy()
 
     def nearest(self, job: Job) -> Ranking:
         if self.axes is not None and job.k > self._k:  # its radii are wider than those that the axes were tried on
