@@ -23,7 +23,7 @@ from PIL import Image
 from timing import Results, machine, synthetic_features, timed
 
 import gpucopy
-from gpucopy.images.resize import thumbnails
+from gpucopy.resize import thumbnails
 
 
 def alone(function, *arguments):

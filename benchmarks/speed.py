@@ -25,10 +25,10 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import gpucopy
+from gpucopy.backbones.dinov2 import MEAN, STD
+from gpucopy.embedding.embedded import Embedded
 from gpucopy.hardware import exact_math, usable_cores
-from gpucopy.images.dinov2 import MEAN, STD
-from gpucopy.images.embedded import Embedded
-from gpucopy.images.resize import resize
+from gpucopy.resize import resize
 from gpucopy.stats.ct import CTReference
 
 

@@ -1,10 +1,10 @@
+from .backbones.embedder import Embedder as Embedder
 from .callback import MemorizationCallback as MemorizationCallback
+from .embedding.pipeline import embed as embed
 from .errors import GpucopyError as GpucopyError
 from .evaluation.reference import Reference as Reference
 from .evaluation.reference import evaluate as evaluate
-from .evaluation.report import Report as Report
-from .images.embedder import Embedder as Embedder
-from .images.pipeline import embed as embed
+from .report.result import Report as Report
 from .search import knn as knn
 from .settings import Settings as Settings
 from .stats.balls import data_copy_detect as data_copy_detect

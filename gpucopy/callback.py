@@ -19,12 +19,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from gpucopy import team
 from gpucopy.errors import InputError
 from gpucopy.evaluation.reference import Reference
-from gpucopy.evaluation.report import Report
 from gpucopy.evaluation.sampling import DivergedError, NotFiniteError, Sampler, resolve_sample
-from gpucopy.hardware import exact_math, seeded
-from gpucopy.images.decode import Reading
-from gpucopy.images.resize import resize
+from gpucopy.hardware import exact_math
+from gpucopy.randomness import seeded
+from gpucopy.report.result import Report
+from gpucopy.resize import resize
 from gpucopy.settings import DEFAULT_BACKBONE, Settings, check_option_names, check_whole
+from gpucopy.sources.decode import Reading
 from gpucopy.stats.ct import MIN_SAMPLES
 from gpucopy.storage import check_version
 
@@ -120,7 +121,7 @@ class MemorizationCallback(_Callback):
         )
         with team.together():
             self._reference = Reference(train=train, heldout=heldout, backbone=self.backbone, **vars(settings))
-            self._reference.real_side.prepare()
+            self._reference.prepare()
         self._reference.quieten()
         if trial:
             self._reference.embed(iter(trial), minimum=1)

@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import multiprocessing
 import os
-import random
 import shutil
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from gpucopy.errors import InputError, brief
@@ -156,26 +154,3 @@ def exact_math() -> Iterator[None]:
                 stack.callback(setattr, level, "fp32_precision", level.fp32_precision)
                 level.fp32_precision = "ieee"
         yield
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed Python, NumPy and torch for a block, then put every generator back, even after an error."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-        try:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-
-
-def seeded_sample(population: int, size: int, seed: int | tuple[int, ...]) -> torch.Tensor:
-    """Up to `size` distinct indices in rising order, the same on every device."""
-    return torch.from_numpy(np.sort(np.random.default_rng(seed).choice(population, min(size, population), False)))

@@ -82,3 +82,10 @@ def gather(rows: Tensor) -> Tensor:
                 dist.broadcast(sent, sender)
                 piece.copy_(sent)
     return whole
+
+
+def gather_named(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """`gather` for each name that any rank has."""
+    names = sorted({name for own in gather_objects(list(tensors)) for name in own})
+    nothing = torch.empty(0, device=device)
+    return {name: gather(tensors.get(name, nothing)) for name in names}

@@ -10,7 +10,7 @@ from PIL import Image
 
 import gpucopy
 from gpucopy.cli import main
-from gpucopy.images import cache, pipeline
+from gpucopy.embedding import cache, pipeline
 from tests.images import as_pixels, scenes, write_folder, write_mnist
 
 IMAGES = scenes(40)
@@ -97,7 +97,7 @@ def test_full_disk_costs_only_the_caching(embed, monkeypatch):
 def test_killed_run_resumes(embed, tmp_path):
     program = """
 import os, sys, gpucopy
-from gpucopy.images import pipeline
+from gpucopy.embedding import pipeline
 pipeline.SHARD, writes = 10, iter(range(3))  # the entry's description, and two shards
 os.fsync = lambda _: next(writes, None) is not None or os.kill(os.getpid(), 9)
 gpucopy.embed(sys.argv[1], "pixels")

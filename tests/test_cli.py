@@ -40,7 +40,7 @@ def test_evaluate_and_the_release_check(capsys):
 
 
 def test_a_closed_pipe_does_not_lose_the_report(monkeypatch):
-    monkeypatch.setattr("gpucopy.cli.commands._say", Mock(side_effect=BrokenPipeError))
+    monkeypatch.setattr("gpucopy.cli.evaluate.say", Mock(side_effect=BrokenPipeError))
     assert main([*EVALUATE, "--out", "kept"]) == 2
     assert len(report("kept")["copies"]) == 40
 
@@ -169,7 +169,7 @@ def sample(model, count):
 
 def test_when_one_process_dies_the_other_fails():
     """Started by hand, since torchrun itself would stop the survivor."""
-    program = "import os, sys; from gpucopy import cli; from gpucopy.images import pipeline\n"
+    program = "import os, sys; from gpucopy import cli; from gpucopy.embedding import pipeline\n"
     program += "if os.environ['RANK'] == '1': pipeline._embed_shard = lambda *_: os._exit(9)\nsys.exit(cli.main())"
     job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29618"}
     ranks = [

@@ -12,8 +12,8 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
 import gpucopy
+from gpucopy.backbones import table
 from gpucopy.cli.parser import parse
-from gpucopy.images import backbones
 from tests.images import write_folder
 from tests.toy import FRESH, HELDOUT, TRAIN, ValidatingToy
 
@@ -29,8 +29,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     """A tiny network stands in for DINOv2, which would take minutes."""
-    tiny = backbones.build(nn.AdaptiveAvgPool2d(4), None, torch.float32)
-    monkeypatch.setattr(backbones, "_dinov2", lambda *_: tiny)
+    tiny = table.build(nn.AdaptiveAvgPool2d(4), None, torch.float32)
+    monkeypatch.setattr(table, "_dinov2", lambda *_: tiny)
     monkeypatch.chdir(tmp_path)
     generated = torch.cat([TRAIN[:30], FRESH[:90]])
     for name, images in ("train", TRAIN), ("test", HELDOUT), ("samples", generated):
@@ -52,12 +52,22 @@ def test_commands_parse_and_links_resolve(page):
 
 
 def test_imports_point_down():
-    layers = {"cli": 5, "__main__": 6, "callback": 4, "checkpoints": 4, "bench": 4, "evaluation": 3, "stats": 2}
-    layers |= {"search": 1, "images": 1}
+    from_the_ground_up = [
+        ["search", "sources", "backbones"],
+        ["embedding", "stats"],
+        ["copies"],
+        ["report"],
+        ["evaluation"],
+        ["monitor"],
+        ["callback", "metric", "checkpoints", "bench", "duplicates"],
+        ["cli"],
+        ["__main__"],
+    ]
+    layers = {name: number for number, names in enumerate(from_the_ground_up, 1) for name in names}
     for path in ROOT.glob("gpucopy/**/*.py"):
         own = path.relative_to(ROOT / "gpucopy").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("gpucopy."):
                 used = node.module.split(".")[1]
                 assert used == own or layers.get(used, -1) < layers.get(own, 0), path
-                assert (own, used) != ("stats", "images"), path
+                assert own != "stats" or used not in ("sources", "backbones"), path

@@ -9,9 +9,9 @@ from torchvision import transforms
 
 import gpucopy
 from benchmarks.timing import random_inception
+from gpucopy.backbones import dinov2 as network_code
 from gpucopy.errors import InputError, WeightsError
-from gpucopy.images import dinov2 as network_code
-from gpucopy.images.resize import frame, resize, resize_by_products
+from gpucopy.resize import frame, resize, resize_by_products
 from tests.images import scenes
 
 

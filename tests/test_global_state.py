@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpucopy
-from gpucopy.images.dinov2 import DinoV2
-from gpucopy.images.resize import _weights, resize
+from gpucopy.backbones.dinov2 import DinoV2
+from gpucopy.resize import _weights, resize
 from gpucopy.search import screens
 from gpucopy.search.job import Job, Shard
 from gpucopy.search.libraries import CdistScreen
@@ -86,7 +86,7 @@ def test_random_state_is_untouched(device):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real GPU tests cover this")
 def test_no_step_mixes_devices(dinov2, monkeypatch):
     """Fake CUDA tensors raise where a host tensor meets them. They cannot reach steps that branch on values."""
-    for module in ("images.dinov2", "search.measure"):
+    for module in ("backbones.dinov2", "search.measure"):
         monkeypatch.setattr(f"gpucopy.{module}.runs_triton", lambda device: False)
     weights = dinov2[0].state_dict()
     try:

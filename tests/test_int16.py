@@ -15,8 +15,8 @@ from tests.test_embedder import nchw, normalised, relative_error
 if not hardware.runs_numba(torch.device("cpu")):
     pytest.skip("needs x86 and Numba", allow_module_level=True)
 
-from gpucopy.images.x86.attention import attend
-from gpucopy.images.x86.layer import Layer
+from gpucopy.backbones.x86.attention import attend
+from gpucopy.backbones.x86.layer import Layer
 from gpucopy.x86 import threads
 
 

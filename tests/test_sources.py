@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 from torchvision import datasets, transforms
 
 import gpucopy
+from gpucopy.embedding.pipeline import embed_set
 from gpucopy.errors import InputError
-from gpucopy.images import reader
-from gpucopy.images.pipeline import embed_set
+from gpucopy.sources import reader
 from tests.images import as_pixels, scenes, write_folder, write_mnist
 
 IMAGES = scenes(37)
@@ -146,7 +146,7 @@ def test_batches_are_the_same_whatever_the_form(tmp_path, monkeypatch):
         def forward(self, images):
             return torch.full((len(images), 1), len(images))
 
-    monkeypatch.setattr("gpucopy.images.pipeline.SHARD", 20)
+    monkeypatch.setattr("gpucopy.embedding.pipeline.SHARD", 20)
     for form in "folder", "NHWC array", "generator of batches", "list of PIL images":
         sizes = gpucopy.embed(FORMS[form](tmp_path), BatchSize(), batch_size=8)[:, 0]
         assert sizes.tolist() == [8] * 16 + [4] * 4 + [8] * 16 + [1]
@@ -172,7 +172,7 @@ def test_a_subset_is_named_by_the_whole_data_set():
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.mark.parametrize("form", ["folder", "zip"])
 def test_decoding_in_processes(form, tmp_path, monkeypatch, device):
-    monkeypatch.setattr("gpucopy.images.reader.decoding_processes", lambda *_: 2)
+    monkeypatch.setattr("gpucopy.sources.reader.decoding_processes", lambda *_: 2)
     assert torch.equal(embed(FORMS[form](tmp_path), device=device), as_pixels(IMAGES))
     (write_folder(tmp_path / "broken", IMAGES) / "30.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"30\.png cannot be read"):

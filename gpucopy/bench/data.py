@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from gpucopy.bench.moons import two_moons
+from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.opening import open_role
 from gpucopy.errors import InputError
 from gpucopy.evaluation.reference import Reference
-from gpucopy.images.embedded import Embedded
-from gpucopy.images.opening import open_source
-from gpucopy.images.reader import Reader, open_role
-from gpucopy.images.resize import frame
+from gpucopy.resize import frame
 from gpucopy.settings import Settings
+from gpucopy.sources.opening import open_source
+from gpucopy.sources.reader import Reader
 from gpucopy.stats.kmeans import assign, fit_centres
 
 

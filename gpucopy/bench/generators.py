@@ -13,7 +13,7 @@ from gpucopy.bench.data import Data, read_all
 from gpucopy.bench.moons import copying_mixture
 from gpucopy.bench.vae import train_vae
 from gpucopy.errors import InputError
-from gpucopy.hardware import seeded
+from gpucopy.randomness import seeded
 from gpucopy.settings import check_choice
 
 Rng = np.random.Generator

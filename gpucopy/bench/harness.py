@@ -19,8 +19,8 @@ from gpucopy.bench.generators import BUILT_IN, Draw
 from gpucopy.bench.metrics import METRICS, Trial
 from gpucopy.bench.options import Study
 from gpucopy.bench.results import Measurement, save
+from gpucopy.embedding.opening import open_role
 from gpucopy.errors import InputError, import_named
-from gpucopy.images.reader import open_role
 from gpucopy.settings import Settings, check_choice, check_whole
 
 
@@ -74,7 +74,7 @@ def run_study(study: Study, backbone: str, settings: Settings, out: Path) -> lis
         if count > 1:
             raise InputError(f"{count} generators are called {name!r}, and would be averaged. Give each a name.")
     data = Data(study.train, study.heldout, study.train_size, study.heldout_size, backbone, settings, study.unseen_size)
-    data.reference.real_side.prepare()
+    data.reference.prepare()
     data.reference.quieten()
     rows: list[Measurement] = []
     draws = [(case, seed) for case in cases for seed in range(case.seeds)]

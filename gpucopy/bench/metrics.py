@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gpucopy.bench.data import Data
 from gpucopy.bench.generators import Draw
+from gpucopy.embedding.embedded import Embedded
 from gpucopy.errors import InputError
 from gpucopy.evaluation.assemble import RealSide
 from gpucopy.hardware import exact_math
-from gpucopy.images.embedded import Embedded
 from gpucopy.search import Index
 from gpucopy.stats import balls, baselines
 from gpucopy.stats.ct import Z_ONE_SIDED, CTReference, CTResult

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpucopy.bench.options import Study
-from gpucopy.evaluation import page
+from gpucopy.report import page
 from gpucopy.storage import to_csv, to_json, write_files
 
 FORMAT, VERSION = "gpucopy-benchmark", 1

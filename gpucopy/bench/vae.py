@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from gpucopy.hardware import seeded
+from gpucopy.randomness import seeded
 
 
 def _layers(inputs: int, width: int, outputs: int) -> nn.Module:

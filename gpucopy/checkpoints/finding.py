@@ -9,9 +9,9 @@ import torch
 
 from gpucopy.checkpoints.options import ModelOptions
 from gpucopy.errors import InputError
-from gpucopy.images.files import natural_order, walk
-from gpucopy.images.opening import is_container_name
-from gpucopy.images.source import file_stamp
+from gpucopy.sources.files import natural_order, walk
+from gpucopy.sources.opening import is_container_name
+from gpucopy.sources.source import file_stamp
 
 WEIGHT_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
 _NOT_A_MODEL = re.compile(r"(^|/)(\.|optimizer|scheduler|scaler|rng_state|training_args)[^/]*$")

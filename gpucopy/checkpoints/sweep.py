@@ -12,11 +12,11 @@ from gpucopy.checkpoints.finding import Checkpoint
 from gpucopy.checkpoints.loading import load_model, sample_pipeline
 from gpucopy.checkpoints.options import ModelOptions
 from gpucopy.errors import GpucopyError, brief
-from gpucopy.evaluation import page, summary
 from gpucopy.evaluation.reference import Reference
-from gpucopy.evaluation.report import Report
 from gpucopy.evaluation.sampling import Sampler, resolve_sample
-from gpucopy.images.decode import Reading
+from gpucopy.report import page, summary
+from gpucopy.report.result import Report
+from gpucopy.sources.decode import Reading
 from gpucopy.storage import text_digest, to_csv, to_json, write_files
 
 FORMAT, VERSION = "gpucopy-checkpoints", 1
@@ -37,7 +37,7 @@ def run_sweep(
 ) -> list[Row]:
     rows: list[Row] = []
     recipe, told = _recipe(reference, options), set[str]()
-    reference.real_side.prepare()  # a mistake in the real data must not wait for the sampling
+    reference.prepare()  # a mistake in the real data must not wait for the sampling
     for checkpoint in checkpoints:
         row = dict.fromkeys(COLUMNS) | {"checkpoint": checkpoint.name, "step": checkpoint.step}
         folder, is_done = out / _folder_name(checkpoint), False

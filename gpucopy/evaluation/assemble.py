@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 import gpucopy
+from gpucopy.embedding.embedded import Embedded
 from gpucopy.evaluation import roles
-from gpucopy.evaluation.report import Audit, CopiedImage, Pair, Report
 from gpucopy.evaluation.verdict import reach_verdict
-from gpucopy.images.embedded import Embedded
+from gpucopy.report.result import Audit, CopiedImage, Pair, Report
 from gpucopy.settings import Settings
 from gpucopy.stats.copies import CopyDetector, CopyRateResult
 from gpucopy.stats.ct import CTReference, CTResult

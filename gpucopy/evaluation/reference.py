@@ -7,22 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpucopy.backbones.embedder import Embedder
+from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.opening import open_role
+from gpucopy.embedding.pipeline import embed_reader, make_embedder
 from gpucopy.errors import InputError
 from gpucopy.evaluation import roles
 from gpucopy.evaluation.assemble import RealSide, assemble
-from gpucopy.evaluation.report import Report
 from gpucopy.features import check_count, check_dimensions, place
 from gpucopy.hardware import pick_device
-from gpucopy.images.embedded import Embedded
-from gpucopy.images.embedder import Embedder
-from gpucopy.images.pipeline import embed_reader, make_embedder
-from gpucopy.images.reader import Reader, open_role
+from gpucopy.report.result import Report
 from gpucopy.search import check_backend
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
+from gpucopy.sources.reader import Reader
 from gpucopy.stats.ct import MIN_SAMPLES
 from gpucopy.storage import PathLike, load_tensors, save_tensors
 
-FORMAT, VERSION = "gpucopy-reference", 1
+FORMAT, VERSION = "gpucopy-reference", 2
 _SAVED_OPTIONS = ("weights", "value_range", "resize", "crop", "cells", "pca_dim", "seed", "quality", "audit_train")
 
 
@@ -94,6 +95,10 @@ class Reference:
 
     def evaluate(self, generated: Any) -> Report:
         return assemble(self.embed(generated), self.real_side)
+
+    def prepare(self) -> None:
+        """Do now, with its checks, the work that would wait for the first samples."""
+        self.real_side.prepare()
 
     def quieten(self) -> None:
         """Show no more progress bars."""

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gpucopy import team
+from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.opening import open_role
+from gpucopy.embedding.pipeline import embed_reader
 from gpucopy.errors import InputError, import_named
 from gpucopy.evaluation.reference import Reference
-from gpucopy.hardware import seeded
-from gpucopy.images.decode import Raw, Reading, check_fills, to_uint8
-from gpucopy.images.embedded import Embedded
-from gpucopy.images.objects import count_of, unpack_all
-from gpucopy.images.pipeline import embed_reader
-from gpucopy.images.reader import open_role, spans
+from gpucopy.randomness import seeded
+from gpucopy.sources.decode import Raw, Reading, check_fills, to_uint8
+from gpucopy.sources.objects import count_of, unpack_all
+from gpucopy.sources.reader import spans
 
 OVERSHOOT, STRAY_SHARE = 0.1, 0.05  # up to this share of values may pass the range by more than that part of it
 
@@ -89,13 +90,9 @@ class Sampler:
             mine = self._embed_alone(self.batches(model, share, strict), reference) if share else None
         if team.size() == 1 and mine:
             return mine
-        nothing = torch.empty(0, device=reference.device)
-        features = team.gather(mine.features.to(reference.device) if mine else nothing)
-        small = team.gather(nothing if mine is None or mine.thumbnails is None else mine.thumbnails)
-        made_by = reference.embedder.identity if len(small) else None
-        return Embedded(
-            features, small if len(small) else None, "#{}".format, made_by, size=mine.size if mine else None
-        )
+        tensors = team.gather_named(mine.tensors() if mine else {}, reference.device)
+        made_by = reference.embedder.identity if "thumbnails" in tensors else None
+        return Embedded.from_tensors(tensors, "#{}".format, made_by=made_by, size=mine.size if mine else None)
 
     @staticmethod
     def _embed_alone(batches: Iterator[Raw], reference: Reference) -> Embedded:

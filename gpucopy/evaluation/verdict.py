@@ -1,11 +1,8 @@
 """One word for what the statistics show together. Only the copy rate can say "copying"."""
 
-from typing import Literal
-
+from gpucopy.report.result import Verdict
 from gpucopy.stats.copies import CopyRateResult
 from gpucopy.stats.ct import CTResult
-
-Verdict = Literal["copying", "overfitting", "low diversity", "underfitting", "nothing found"]
 
 SIGNIFICANCE = 0.001
 FAR = 0.9  # Pr[a sample is farther from the training set than a real image]

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gpucopy.hardware import has_vnni, seeded_sample
+from gpucopy.hardware import has_vnni
+from gpucopy.randomness import seeded_sample
 from gpucopy.search.job import Job, Shard
 
 WIDTHS = (64, 96, 128, 192, 256, 384)

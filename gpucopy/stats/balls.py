@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gpucopy.errors import InputError
 from gpucopy.features import Features, check_count, check_sets
-from gpucopy.hardware import Device, exact_math, seeded_sample
+from gpucopy.hardware import Device, exact_math
+from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index, pair_distances
 from gpucopy.settings import check_whole
 from gpucopy.stats.threshold import SURPRISE

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from gpucopy.hardware import exact_math, seeded_sample
+from gpucopy.hardware import exact_math
+from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index
 from gpucopy.stats.ct import proportion_z
 from gpucopy.stats.kmeans import assign, fit_centres

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gpucopy.features import map_rows
-from gpucopy.hardware import seeded_sample, tiling
+from gpucopy.hardware import tiling
+from gpucopy.randomness import seeded_sample
 
 STARTS = 10
 MAX_ITERATIONS = 100

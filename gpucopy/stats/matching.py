@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gpucopy.features import check_count
-from gpucopy.hardware import exact_math, seeded_sample
+from gpucopy.hardware import exact_math
+from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index, Neighbours
 from gpucopy.search.index import leave_out
 from gpucopy.stats.pixels import PixelIndex

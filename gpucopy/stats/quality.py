@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gpucopy.features import Features, check_count, check_sets
-from gpucopy.hardware import Device, exact_math, inner_products, seeded_sample
+from gpucopy.hardware import Device, exact_math, inner_products
+from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats.moments import mean_and_covariance

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpucopy.hardware import seeded_sample
+from gpucopy.randomness import seeded_sample
 from gpucopy.stats.matching import Matches
 
 EXCESS = 10  # how many times chance the matches must be, to show copying

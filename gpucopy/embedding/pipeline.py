@@ -1,5 +1,6 @@
 """Embeds a whole source shard by shard: from the cache where it can, and shared among ranks."""
 
+import collections
 import dataclasses
 import itertools
 import warnings
@@ -11,17 +12,19 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from gpucopy import team
+from gpucopy.backbones.embedder import Embedder
+from gpucopy.embedding import details
+from gpucopy.embedding.cache import Cache
+from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.opening import open_role
 from gpucopy.errors import InputError
 from gpucopy.features import check_features, place
 from gpucopy.hardware import exact_math, fits_on
-from gpucopy.images.cache import Cache
-from gpucopy.images.decode import Decoded, Reading
-from gpucopy.images.embedded import Embedded
-from gpucopy.images.embedder import Embedder
-from gpucopy.images.reader import Reader, open_role, spans
-from gpucopy.images.resize import frame, thumbnails
-from gpucopy.images.source import Source
+from gpucopy.resize import frame, resize, thumbnails
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
+from gpucopy.sources.decode import Decoded, Reading
+from gpucopy.sources.reader import Reader, spans
+from gpucopy.sources.source import Source
 
 SHARD = 512  # images; what an interrupted run loses at most
 
@@ -72,46 +75,48 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
     ):
         tensors, failures = _collect(shards, mine, embedder.device, bar)
 
-    nothing = torch.empty(0, device=embedder.device)
-    small = team.gather(tensors.get("thumbnails", nothing))
+    tensors = team.gather_named(tensors, embedder.device)
     failures = {key: reason for part in team.gather_objects(failures) for key, reason in part.items()}
-    if not len(small):
+    if not tensors:
         raise InputError(f"{reader.role} holds no image that can be read")
     if embedder.name == "pixels":
-        features = place(embedder.network(small), embedder.device)
+        tensors["features"] = place(embedder.network(tensors["thumbnails"]), embedder.device)
     else:
-        features = team.gather(tensors.get("features", nothing))
-        features = check_features(features, f"{reader.role}, embedded by {embedder.name} in {embedder.precision},")
-    positions = [at for at in range(len(small) + len(failures)) if at not in failures] if failures else None
-    skipped = {reader.source.name(position): reason for position, reason in failures.items()}
-    framing = [reader.reading.resize, reader.reading.crop]
-    size = None if reader.first is None else list(reader.first.shape[2:])
-    return Embedded(
-        features, small, reader.source.name, embedder.identity, skipped, positions, size, framing, reader.original
+        described = f"{reader.role}, embedded by {embedder.name} in {embedder.precision},"
+        tensors["features"] = check_features(tensors["features"], described)
+    count = len(tensors["features"]) + len(failures)
+    return Embedded.from_tensors(
+        tensors,
+        reader.source.name,
+        made_by=embedder.identity,
+        skipped={reader.source.name(position): reason for position, reason in failures.items()},
+        positions=[at for at in range(count) if at not in failures] if failures else None,
+        size=None if reader.first is None else list(reader.first.shape[2:]),
+        framing=[reader.reading.resize, reader.reading.crop],
+        original_at=reader.original,
     )
 
 
 def _collect(shards: Iterable[Shard], count: int | None, device: torch.device, bar: tqdm) -> Shard:
     """Join shards. With a known count they are written in place, so that memory never holds them twice."""
-    parts: list[dict[str, Tensor]] = []
+    parts: dict[str, list[Tensor]] = collections.defaultdict(list)
     whole: dict[str, Tensor] = {}
+    filled: dict[str, int] = collections.defaultdict(int)
     failures: dict[int, str] = {}
-    filled = 0
     for tensors, failed in shards:
         failures |= failed
-        rows = len(tensors.get("thumbnails", ()))
-        bar.update(rows + len(failed))
-        if rows and count is None:
-            parts.append({name: tensor.cpu() if filled > 100_000 else tensor for name, tensor in tensors.items()})
-        for name, tensor in tensors.items() if count else ():
+        bar.update(len(tensors.get("thumbnails", ())) + len(failed))
+        for name, tensor in tensors.items():
+            if count is None:
+                parts[name].append(tensor.cpu())
+                continue
             if name not in whole:
-                home = device if fits_on(device, (count or 0) * tensor[0].nbytes) else "cpu"
-                whole[name] = tensor.new_empty((count or 0, *tensor.shape[1:]), device=home)
-            whole[name][filled : filled + rows] = tensor
-        filled += rows
-    for name in parts[0] if parts else ():
-        whole[name] = place(torch.cat([part[name].to(parts[-1][name].device) for part in parts]), device)
-    return {name: tensor[:filled] for name, tensor in whole.items()}, failures
+                home = device if fits_on(device, count * tensor[0].nbytes) else "cpu"
+                whole[name] = tensor.new_empty((count, *tensor.shape[1:]), device=home)
+            whole[name][filled[name] : filled[name] + len(tensor)] = tensor
+            filled[name] += len(tensor)
+    streamed = {name: place(torch.cat(pieces), device) for name, pieces in parts.items()}
+    return streamed | {name: tensor[: filled[name]] for name, tensor in whole.items()}, failures
 
 
 def _source_shards(
@@ -171,9 +176,24 @@ def _stream_shards(reader: Reader, embedder: Embedder) -> Iterator[Shard]:
 
 def _embed_shard(jobs: Iterable[Decoded], reading: Reading, embedder: Embedder) -> Shard:
     """Images are resized as they arrive, so large ones never pile up, and go through in full batches."""
-    parts: dict[str, list[Tensor]] = {"thumbnails": [], "features": []}
+    parts: dict[str, list[Tensor]] = collections.defaultdict(list)
     waiting: list[Tensor] = []
+    are_large: list[bool] = []  # of the waiting images
     failures: dict[int, str] = {}
+
+    def keep(tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            parts[name].append(tensor)
+
+    def run_waiting() -> None:
+        if embedder.has_patch_tokens and any(are_large):
+            tokens = embedder.run(waiting, tokens=True)
+            keep({"features": tokens[:, 0].clone()} | details.describe_tokens(tokens[are_large, 1:]))
+        else:
+            keep({"features": embedder.run(waiting)})
+        waiting.clear()
+        are_large.clear()
+
     for job in jobs:  # the user's own code runs here, outside exact_math
         failures |= job.failures
         with exact_math():
@@ -181,17 +201,20 @@ def _embed_shard(jobs: Iterable[Decoded], reading: Reading, embedder: Embedder) 
                 if run.ndim != 4:
                     raise InputError(f"{reading.role} mixes images and features")
                 images = frame(_upload(run, embedder.device), reading.resize, reading.crop)
-                parts["thumbnails"].append(thumbnails(images))
+                sizes = torch.tensor([images.shape[2:]] * len(images), dtype=torch.int32, device=images.device)
+                keep({"thumbnails": thumbnails(images), "sizes": sizes})
+                if is_large := details.is_large(*images.shape[2:]):
+                    keep(details.describe_luminance(resize(images, details.LUMINANCE_SIDE, details.LUMINANCE_SIDE)))
                 while len(images) and embedder.name != "pixels":  # whose features are the thumbnails
-                    piece, images = images.tensor_split([embedder.batch_size - sum(map(len, waiting))])
+                    piece, images = images.tensor_split([embedder.batch_size - len(are_large)])
                     waiting.append(embedder.prepare(piece))
-                    if sum(map(len, waiting)) >= embedder.batch_size:
-                        parts["features"].append(embedder.run(waiting))
-                        waiting.clear()
+                    are_large += [is_large] * len(piece)
+                    if len(are_large) >= embedder.batch_size:
+                        run_waiting()
     if waiting:
         with exact_math():
-            parts["features"].append(embedder.run(waiting))
-    return {name: torch.cat(tensors).contiguous() for name, tensors in parts.items() if tensors}, failures
+            run_waiting()
+    return {name: torch.cat(tensors).contiguous() for name, tensors in parts.items()}, failures
 
 
 def _upload(images: Tensor, device: torch.device) -> Tensor:

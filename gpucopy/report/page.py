@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from gpucopy.evaluation import summary
-from gpucopy.images.embedded import Embedded
+from gpucopy.embedding.embedded import Embedded
+from gpucopy.report import summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from gpucopy.evaluation.report import Report
+    from gpucopy.report.result import Report
 
 PICTURE_SIDE = 192
 COLOURS = ("#c2410c", "#1d5fa8", "#15803d", "#7e22ce", "#a16207", "#0e7490", "#be185d", "#52525b")
@@ -23,7 +23,7 @@ COLOURS = ("#c2410c", "#1d5fa8", "#15803d", "#7e22ce", "#a16207", "#0e7490", "#b
 def render(template: str, **values: Any) -> str:
     import jinja2
 
-    loader = jinja2.PackageLoader("gpucopy.evaluation")
+    loader = jinja2.PackageLoader("gpucopy.report")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"percent": summary.percent, "number": lambda x: "–" if x is None else f"{x:.4g}"}
     return environment.get_template(template).render(values)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = "gpucopy-cache"
-VERSION = 2  # raise it whenever decoding, resizing or a backbone's arithmetic changes
+VERSION = 3  # raise it whenever decoding, resizing or a backbone's arithmetic changes
 _ABOUT = "gpucopy-entry.json"
 
 

@@ -7,10 +7,12 @@ from typing import Any, Self, get_args
 import torch
 from torch import Tensor, nn
 
+from gpucopy.backbones import table
+from gpucopy.backbones.dinov2 import DinoV2
 from gpucopy.errors import InputError
 from gpucopy.features import map_rows
-from gpucopy.hardware import Device, exact_math, int16_pays, network_dtype, pick_device, runs_numba, seeded, tiling
-from gpucopy.images import backbones
+from gpucopy.hardware import Device, exact_math, int16_pays, network_dtype, pick_device, runs_numba, tiling
+from gpucopy.randomness import seeded
 from gpucopy.settings import DEFAULT_BACKBONE, Precision, check_choice
 from gpucopy.storage import PathLike
 
@@ -52,7 +54,7 @@ class Embedder(nn.Module):
         if self._dtype == torch.int16 and not batch_size:  # each thread takes whole images
             self.batch_size = 4 * max(2, torch.get_num_threads())
         with seeded(0), exact_math():  # building a network draws random numbers
-            built = backbones.build(backbone, str(weights) if weights else None, self._dtype)
+            built = table.build(backbone, str(weights) if weights else None, self._dtype)
         self.prepare, self.network, self._digest = built
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         self.to(chosen).requires_grad_(False).eval()
@@ -86,8 +88,8 @@ class Embedder(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any) -> None:
         """Other weights get another identity, or the cache would serve the old features."""
         own = self.state_dict(prefix=prefix)
-        loaded = backbones.digest({name: state_dict.get(name, own[name]) for name in own})
-        if loaded != backbones.digest(own):
+        loaded = table.digest({name: state_dict.get(name, own[name]) for name in own})
+        if loaded != table.digest(own):
             self._digest = loaded
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
@@ -102,15 +104,23 @@ class Embedder(nn.Module):
         images = images.expand(-1, 3, -1, -1)
         return map_rows(lambda piece: self.run([self.prepare(piece.to(self.device))]), images, self.batch_size)
 
-    def run(self, prepared: list[Tensor]) -> Tensor:
-        """The features of images that `prepare` has resized. Call it under `exact_math`."""
+    @property
+    def has_patch_tokens(self) -> bool:
+        return isinstance(self.network, DinoV2)
+
+    def run(self, prepared: list[Tensor], tokens: bool = False) -> Tensor:
+        """The features (n, d) of images that `prepare` has resized. Call it under `exact_math`.
+
+        With `tokens`, the result is (n, 1 + patches, d): each image's features, then its patch tokens.
+        """
+        network = self.network.tokens if tokens and isinstance(self.network, DinoV2) else self.network
         features = []
         for _, run in itertools.groupby(prepared, key=lambda images: images.shape[1:]):
             alike = list(run)
             images = alike[0] if len(alike) == 1 else torch.cat(alike)
             while len(images):
                 try:
-                    features.append(self.network(images[: self.batch_size]))
+                    features.append(network(images[: self.batch_size]))
                     images = images[self.batch_size :]
                 except torch.OutOfMemoryError:
                     if self.batch_size == 1:
@@ -124,7 +134,7 @@ class Embedder(nn.Module):
 def _choose_dtype(backbone: str | nn.Module, precision: Precision, device: torch.device) -> torch.dtype:
     if backbone == "pixels":
         return torch.float32
-    is_dinov2 = isinstance(backbone, str) and backbone in backbones.DINOV2
+    is_dinov2 = isinstance(backbone, str) and backbone in table.DINOV2
     if precision == "int16" and not (is_dinov2 and runs_numba(device)):
         raise InputError("precision int16 is only for DINOv2 on an x86 CPU with AVX2")
     if precision != "auto":

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
@@ -12,46 +11,19 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from gpucopy.errors import GpucopyError, InputError
-from gpucopy.features import check_count, check_features
 from gpucopy.hardware import decoding_processes, usable_cores
-from gpucopy.images.arrays import Array
-from gpucopy.images.decode import Decoded, Raw, Reading, check_fills, check_within, decode, likely_pixels
-from gpucopy.images.embedded import Embedded
-from gpucopy.images.files import Files, Zip
-from gpucopy.images.objects import Items, Stream, count_of
-from gpucopy.images.opening import open_source
-from gpucopy.images.resize import frame
-from gpucopy.images.source import Source
-from gpucopy.settings import Settings
+from gpucopy.resize import frame
+from gpucopy.sources.arrays import Array
+from gpucopy.sources.decode import Decoded, Raw, Reading, check_fills, check_within, decode, likely_pixels
+from gpucopy.sources.files import Files, Zip
+from gpucopy.sources.objects import Items, Stream, count_of
+from gpucopy.sources.source import Source
 
 JOB_PIXELS, TINY = 2**21, 2**15
 
 
 def spans(whole: range, size: int) -> list[range]:
     return [whole[start : start + size] for start in range(0, len(whole), size)]
-
-
-def open_role(given: Any, role: str, settings: Settings, minimum: int = 1) -> "Reader | Embedded":
-    """Everything that can be checked without a backbone is checked here. Ready-made features are loaded."""
-    if isinstance(given, Reader):
-        return given
-    if isinstance(given, str | os.PathLike) and os.fspath(given).endswith(".safetensors"):
-        given = Embedded.load(given)
-    if not isinstance(given, Embedded):
-        is_real = role != "generated"
-        framing = (settings.resize, settings.crop) if is_real else (None, None)
-        reader = Reader(
-            open_source(given, role), Reading(role, settings.range_of(role), *framing, settings.skip_corrupt)
-        )
-        if not reader.holds_features:
-            check_count(reader.count or minimum, role, minimum)
-            return reader
-        given = Embedded(check_features(reader.read_features(), role), None, reader.source.name)
-    check_count(len(given), role, minimum)
-    wanted = [settings.resize, settings.crop]
-    if role != "generated" and given.framing and any(wanted) and given.framing != wanted:
-        raise InputError(f"{role} was embedded with resize and crop {given.framing}, not {wanted}. Embed it again.")
-    return given
 
 
 class Reader:

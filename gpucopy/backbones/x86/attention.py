@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gpucopy.images.x86.rounding import Columns, Rows, round_column, round_row
+from gpucopy.backbones.x86.rounding import Columns, Rows, round_column, round_row
 from gpucopy.x86 import threads
 from gpucopy.x86.compiling import entry, helper
 from gpucopy.x86.product import COLUMNS, ROWS, multiply_shorts

@@ -1,4 +1,4 @@
-"""DINOv2's class token at 224 × 224, computed from timm's or Meta's weights with as few passes as possible."""
+"""DINOv2's tokens at 224 × 224, computed from timm's or Meta's weights with as few passes as possible."""
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from gpucopy.hardware import runs_numba, runs_triton
 
 SIZE, PATCH, HEAD, EPSILON = 224, 14, 64, 1e-6
 GRID = SIZE // PATCH
+TOKENS = 1 + GRID**2
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 Weights = dict[str, Tensor]
@@ -47,7 +48,7 @@ class Int16Affine(Affine):
         self.register_load_state_dict_post_hook(Int16Affine._round_weights)
 
     def _round_weights(self, *_: object) -> None:
-        from gpucopy.images.x86.layer import Layer
+        from gpucopy.backbones.x86.layer import Layer
 
         self._layer = Layer(self.weight.cpu(), self.bias.cpu())
 
@@ -57,7 +58,7 @@ class Int16Affine(Affine):
     def then_attend(self, x: Tensor, count: int) -> Tensor:
         if not runs_numba(x.device):
             return super().then_attend(x, count)
-        from gpucopy.images.x86.attention import attend
+        from gpucopy.backbones.x86.attention import attend
 
         return attend(self(x).unflatten(2, (3, -1, HEAD)), count).flatten(2)
 
@@ -81,7 +82,7 @@ def _before_scale(weights: Weights, layer: str, scale: str, dtype: torch.dtype) 
 def add_and_norm(stream: Tensor, update: Tensor) -> Tensor:
     """Add `update` to the float32 stream in place, and return the stream normalised, in the update's type."""
     if runs_triton(stream.device):
-        from gpucopy.images import kernels
+        from gpucopy.backbones import kernels
 
         return kernels.add_and_norm(stream, update, EPSILON)
     return layer_norm(stream.add_(update), stream.shape[-1:], eps=EPSILON).to(update.dtype)
@@ -95,8 +96,8 @@ class Block(nn.Module):
         self.expand = _after_norm(weights, f"{name}.norm2", f"{name}.mlp.fc1", dtype)
         self.contract = _before_scale(weights, f"{name}.mlp.fc2", f"{name}.ls2", dtype)
 
-    def forward(self, stream: Tensor, update: Tensor, last: bool) -> tuple[Tensor, Tensor]:
-        count = 1 if last else stream.shape[1]  # only the class token is read after the last block
+    def forward(self, stream: Tensor, update: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Only the first `count` tokens are computed."""
         attended = self.qkv.then_attend(add_and_norm(stream, update), count)
         stream = stream[:, :count].contiguous()
         return stream, self.contract(self.expand.then_gelu(add_and_norm(stream, self.project(attended))))
@@ -122,21 +123,25 @@ class DinoV2(nn.Module):
         self.norm = Affine(weights["norm.weight"], weights["norm.bias"], torch.float32)
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.tokens(images, count=1)[:, 0]
+
+    def tokens(self, images: Tensor, count: int = TOKENS) -> Tensor:
+        """The last layer's first `count` tokens, float32 (n, count, d): the class token, then the patches by rows."""
         if isinstance(self.patches, Int16Affine) and runs_numba(images.device):
             from gpucopy.x86.threads import map_pieces
 
-            return map_pieces(self._features, images)
-        return self._features(images)
+            return map_pieces(lambda piece: self._tokens(piece, count), images)
+        return self._tokens(images, count)
 
-    def _features(self, images: Tensor) -> Tensor:
+    def _tokens(self, images: Tensor, count: int) -> Tensor:
         # The class token's row stays zero, so that it holds just its position.
-        patches = images.new_zeros((len(images), 1 + GRID**2, 3 * PATCH**2 + 4), dtype=self.patches.weight.dtype)
+        patches = images.new_zeros((len(images), TOKENS, 3 * PATCH**2 + 4), dtype=self.patches.weight.dtype)
         cut = images.reshape(-1, 3, GRID, PATCH, GRID, PATCH).permute(0, 2, 4, 1, 3, 5)
         patches[:, 1:, :-4].view(cut.shape).copy_(cut).sub_(128).mul_(1 / 64)
         stream, update = self.positions.repeat(len(images), 1, 1), self.patches(patches)
         for block in self.blocks:
-            stream, update = block(stream, update, last=block is self.blocks[-1])
-        return layer_norm((stream + update)[:, 0], stream.shape[-1:], self.norm.weight, self.norm.bias, EPSILON)
+            stream, update = block(stream, update, count if block is self.blocks[-1] else TOKENS)
+        return layer_norm(stream + update, stream.shape[-1:], self.norm.weight, self.norm.bias, EPSILON)
 
 
 def _resample(positions: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from gpucopy.images.decode import Raw
+from gpucopy.sources.decode import Raw
 
 
 class Source(ABC):

@@ -5,14 +5,15 @@ import html
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from gpucopy.evaluation import page, summary
-from gpucopy.evaluation.verdict import Verdict
-from gpucopy.images.embedded import Embedded
+from gpucopy.embedding.embedded import Embedded
+from gpucopy.report import page, summary
 from gpucopy.storage import PathLike, check_version, to_csv, to_json, write_files
 
 FORMAT, VERSION = "gpucopy-report", 1
+
+Verdict = Literal["copying", "overfitting", "low diversity", "underfitting", "nothing found"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Report:
         """What report.json holds."""
         stored = {name: value for name, value in vars(self).items() if name != "images"}
         return json.loads(json.dumps({"format": FORMAT, "version": VERSION} | stored, default=vars))
+
+    def metrics(self) -> dict[str, float]:
+        """The figures as a flat dict for any logger. One that could not be computed is left out."""
+        figures = {"copy_rate": self.copy_rate, "ct": self.ct, "modified_ct": self.modified_ct}
+        return {name: value for name, value in figures.items() if value is not None} | (self.quality or {})
 
     def to_html(self) -> str:
         return page.render_report(self)

@@ -5,7 +5,7 @@
 import numpy as np
 from torch import Tensor
 
-from gpucopy.images.x86.rounding import Columns, Rows, round_column, round_row
+from gpucopy.backbones.x86.rounding import Columns, Rows, round_column, round_row
 from gpucopy.x86 import threads
 from gpucopy.x86.compiling import entry
 from gpucopy.x86.product import COLUMNS, ROWS, RUN, multiply_shorts

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from gpucopy.backbones import dinov2
 from gpucopy.errors import InputError, WeightsError, brief
-from gpucopy.images import dinov2
-from gpucopy.images.resize import resize, thumbnails
+from gpucopy.resize import resize, thumbnails
 
 # Name: the timm repository on Hugging Face, width, depth.
 DINOV2 = {
@@ -84,7 +84,7 @@ def _dinov2(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
 
 
 def _inception(weights: str | None, dtype: torch.dtype) -> Backbone:
-    from gpucopy.images import inception
+    from gpucopy.backbones import inception
 
     with _loading("inception", weights, inception.URL_INCEPTION_V3):
         state = _read(weights) if weights else inception.download()

@@ -3,14 +3,24 @@
 import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpucopy.images.resize import thumbnails
+from gpucopy.embedding.details import Details
+from gpucopy.resize import thumbnails
 from gpucopy.storage import PathLike, load_tensors, save_tensors
 
-FORMAT, VERSION = "gpucopy-features", 1
+FORMAT, VERSION = "gpucopy-features", 2  # version 1 has no `Details`
+_STORED_FIELDS = ("made_by", "skipped", "positions", "size", "framing")
+
+
+class Draw(NamedTuple):
+    """How to draw a sample again: seed torch with `seed`, ask for `batch_size` samples, and take one."""
+
+    seed: int
+    batch_size: int
+    batch_position: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Embedded:
     size: list[int] | None = None  # the first image's height and width
     framing: list[int | None] | None = None  # the resize and crop that were applied
     original_at: Callable[[int], Tensor | None] = lambda position: None
+    details: Details | None = None
+    draws: list[Draw] | None = None  # by position, for samples that gpucopy drew itself
 
     def __len__(self) -> int:
         return len(self.features)
@@ -46,28 +58,30 @@ class Embedded:
             return thumbnail
         return original
 
-    def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors = {"features": self.features, "thumbnails": self.thumbnails}
-        details: dict[str, Any] = {"made_by": self.made_by, "skipped": self.skipped, "positions": self.positions}
-        details |= {"size": self.size, "framing": self.framing}
-        details["names"] = [self.name(row) for row in range(len(self))]
-        return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}, details
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor by name. Those of consecutive sets of images can be concatenated name by name."""
+        every = {"features": self.features, "thumbnails": self.thumbnails}
+        every |= self.details._asdict() if self.details else {}
+        return {name: tensor for name, tensor in every.items() if tensor is not None}
 
     @classmethod
-    def unpack(cls, tensors: dict[str, Tensor], details: dict[str, Any], prefix: str = "") -> "Embedded":
-        names, positions = details["names"], details["positions"]
+    def from_tensors(cls, tensors: dict[str, Tensor], name_at: Callable[[int], str], **fields: Any) -> "Embedded":
+        """The inverse of `tensors`."""
+        kept = {name: tensors[name] for name in Details._fields if name in tensors}
+        details = Details(**kept) if kept else None
+        return cls(tensors["features"], tensors.get("thumbnails"), name_at, details=details, **fields)
+
+    def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+        header = {name: getattr(self, name) for name in _STORED_FIELDS}
+        header["names"] = [self.name(row) for row in range(len(self))]
+        return {prefix + name: tensor for name, tensor in self.tensors().items()}, header
+
+    @classmethod
+    def unpack(cls, tensors: dict[str, Tensor], header: dict[str, Any], prefix: str = "") -> "Embedded":
+        names, positions = header["names"], header["positions"]
         by_position = names if positions is None else dict(zip(positions, names, strict=True))
-        features, small = tensors[f"{prefix}features"], tensors.get(f"{prefix}thumbnails")
-        return cls(
-            features,
-            small,
-            by_position.__getitem__,
-            details["made_by"],
-            details["skipped"],
-            positions,
-            details["size"],
-            details["framing"],
-        )
+        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        return cls.from_tensors(own, by_position.__getitem__, **{name: header[name] for name in _STORED_FIELDS})
 
     def save(self, path: PathLike) -> None:
         save_tensors(path, FORMAT, VERSION, *self.pack())

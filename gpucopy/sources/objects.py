@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 from gpucopy.errors import InputError, brief
 from gpucopy.features import as_tensor
-from gpucopy.hardware import seeded
-from gpucopy.images.decode import CHANNELS, Corrupt, Raw, channels_first
-from gpucopy.images.source import Source
+from gpucopy.randomness import seeded
+from gpucopy.sources.decode import CHANNELS, Corrupt, Raw, channels_first
+from gpucopy.sources.source import Source
 from gpucopy.storage import text_digest
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x", "jpg", "jpeg", "png", "webp")

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpucopy.errors import GpucopyError, InputError, brief, import_extra
-from gpucopy.images.arrays import Array, ArrayFile
-from gpucopy.images.decode import SUFFIXES
-from gpucopy.images.files import Files, Parquet, Tar, Zip, is_image_name, natural_order, walk
-from gpucopy.images.objects import Items, Loader, StoredItems, Stream
-from gpucopy.images.source import Chain, Container, Source, file_stamp
+from gpucopy.sources.arrays import Array, ArrayFile
+from gpucopy.sources.decode import SUFFIXES
+from gpucopy.sources.files import Files, Parquet, Tar, Zip, is_image_name, natural_order, walk
+from gpucopy.sources.objects import Items, Loader, StoredItems, Stream
+from gpucopy.sources.source import Chain, Container, Source, file_stamp
 
 _CONTAINERS: dict[tuple[str, ...], Callable[[Path, str], Container]] = {
     (".npy", ".npz"): ArrayFile,

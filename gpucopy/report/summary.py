@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpucopy.evaluation.report import Report
+    from gpucopy.report.result import Report
 
 _EXPLANATIONS = {
     "copying": "{copies:,} of {generated:,} samples copy {sources:,} training image{s}, far more than chance explains.",

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from gpucopy.errors import InputError, brief, import_extra
-from gpucopy.images.decode import MAX_FILE_BYTES, SUFFIXES, Corrupt, Raw
-from gpucopy.images.objects import IMAGE_KEYS
-from gpucopy.images.source import Container, Source, file_stamp
+from gpucopy.sources.decode import MAX_FILE_BYTES, SUFFIXES, Corrupt, Raw
+from gpucopy.sources.objects import IMAGE_KEYS
+from gpucopy.sources.source import Container, Source, file_stamp
 
 _DIGITS = re.compile(r"[0-9]+")
 _TOO_LARGE = Corrupt(f"it is larger than {MAX_FILE_BYTES:,} bytes")

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gpucopy.errors import InputError, brief
 from gpucopy.features import as_tensor
-from gpucopy.images.decode import MAX_FILE_BYTES, Raw, channels_first
-from gpucopy.images.objects import IMAGE_KEYS
-from gpucopy.images.source import Container, Source
+from gpucopy.sources.decode import MAX_FILE_BYTES, Raw, channels_first
+from gpucopy.sources.objects import IMAGE_KEYS
+from gpucopy.sources.source import Container, Source
 
 JOB_VALUES = 2**22
 DEFLATE_RATIO = 1100  # no honest zip member expands further

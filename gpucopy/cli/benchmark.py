@@ -1,0 +1,19 @@
+"""The command `benchmark`."""
+
+from gpucopy.bench.options import Study
+from gpucopy.cli.common import Options, say, take, writable
+from gpucopy.errors import InputError
+from gpucopy.settings import Settings
+
+
+def benchmark(options: Options) -> int:
+    from gpucopy.bench.harness import run_study
+
+    if options["quick"]:
+        if unknown := options["when_quick"].keys() - options.keys():
+            raise InputError(f"when_quick sets {unknown.pop()!r}, which is not an option")
+        options = options | options["when_quick"]
+    out = writable(options["out"])
+    run_study(take(Study, options), options["backbone"], take(Settings, options), out)
+    say(f"Open {out / 'index.html'} to see the plots.")
+    return 0

@@ -1,0 +1,39 @@
+"""What the commands share: printing, options and the release check."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpucopy import team
+from gpucopy.errors import InputError
+from gpucopy.evaluation.summary import percent
+
+Options = dict[str, Any]
+Group = TypeVar("Group")
+
+
+def take(kind: type[Group], options: Options) -> Group:
+    return kind(**{field.name: options[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+
+
+def say(text: object) -> None:
+    if team.rank() == 0:
+        print(text, flush=True)
+
+
+def writable(folder: str) -> Path:
+    """Find out now, not after the embedding."""
+    existing = next(path for path in (Path(folder).absolute(), *Path(folder).absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"the results cannot be written to {folder}: {existing} is not a writable folder")
+    return Path(folder)
+
+
+def release_check(rate: float, detection_limit: float, limit: float | None) -> int:
+    if limit and not rate and detection_limit > limit:
+        say(f"Note: these sample sizes cannot show a rate below {percent(detection_limit)}.")
+    if limit is None or rate <= limit:
+        return 0
+    say(f"The copy rate, {percent(rate)}, is above the limit of {percent(limit)}.")
+    return 1

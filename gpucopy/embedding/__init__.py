@@ -1,0 +1,1 @@
+"""Runs a source through a backbone, and keeps what the comparisons need."""

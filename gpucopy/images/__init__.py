@@ -1,1 +1,0 @@
-"""Any source of images becomes ordered uint8 batches with names, and then features."""

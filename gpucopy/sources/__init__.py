@@ -1,0 +1,1 @@
+"""Everything that turns a user's data into batches of images."""
