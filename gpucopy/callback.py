@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.errors import InputError
 from gpucopy.evaluation.reference import Reference
 from gpucopy.evaluation.sampling import DivergedError, NotFiniteError, Sampler, resolve_sample
@@ -119,7 +119,7 @@ class MemorizationCallback(_Callback):
             device=self.settings.device or (str(pl_module.device) if pl_module.device.type == "cuda" else "cpu"),
             audit_train=self.settings.audit_train if self.report_dir else False,
         )
-        with team.together():
+        with distributed.together():
             self._reference = Reference(train=train, heldout=heldout, backbone=self.backbone, **vars(settings))
             self._reference.prepare()
         self._reference.quieten()
@@ -163,7 +163,7 @@ class MemorizationCallback(_Callback):
             ["copy_rate", "ct", "modified_ct"] if self._reference.heldout else ["copy_rate"], math.nan
         )
         try:
-            with team.together():
+            with distributed.together():
                 report = self._reference.evaluate(self._sampler.embed(pl_module, self.num_samples, self._reference))
         except DivergedError as error:
             warnings.warn(f"gpucopy logs NaN at step {trainer.global_step}: {error}", stacklevel=2)

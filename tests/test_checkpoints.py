@@ -121,7 +121,7 @@ def test_resumes_and_notices_changes(run, monkeypatch):
 
 def test_a_rank_that_loses_step_stops_the_sweep_with_an_error(run, monkeypatch, capsys):
     def fail(*_):
-        monkeypatch.setattr(sweep.team, "size", lambda: 2)
+        monkeypatch.setattr(sweep.distributed, "size", lambda: 2)
         raise RuntimeError("out of memory")
 
     monkeypatch.setattr(gpucopy.Reference, "evaluate", fail)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpucopy import __version__, team
+from gpucopy import __version__, distributed
 from gpucopy.checkpoints.finding import Checkpoint
 from gpucopy.checkpoints.loading import load_model, sample_pipeline
 from gpucopy.checkpoints.options import ModelOptions
@@ -63,7 +63,7 @@ def run_sweep(
                     tell(f"  Note: {note}")
             told.update(report.notes)
         rows.append(row)
-        if team.rank() == 0 and (not is_done or checkpoint is checkpoints[-1]):
+        if distributed.rank() == 0 and (not is_done or checkpoint is checkpoints[-1]):
             _write_summary(rows, out)
     return rows
 
@@ -80,12 +80,14 @@ def _recipe(reference: Reference, options: ModelOptions) -> str:
         for rows in images.features.split(4096):
             real.update(rows.cpu().numpy().data)
         real.update(text_digest("\n".join(map(images.name, range(len(images))))).encode())
-    return f"{__version__}:{real.hexdigest()}:{reference.settings}:{options}:{team.size()}"
+    return f"{__version__}:{real.hexdigest()}:{reference.settings}:{options}:{distributed.size()}"
 
 
 def _is_done(folder: Path, stamp: str) -> bool:
     done = folder / STAMP_FILE
-    return all(team.gather_objects(done.exists() and done.read_text() == stamp and (folder / "report.html").exists()))
+    return all(
+        distributed.gather_objects(done.exists() and done.read_text() == stamp and (folder / "report.html").exists())
+    )
 
 
 def _evaluate(checkpoint: Checkpoint, reference: Reference, options: ModelOptions, folder: Path, stamp: str) -> Report:
@@ -93,11 +95,11 @@ def _evaluate(checkpoint: Checkpoint, reference: Reference, options: ModelOption
     try:
         report = reference.evaluate(samples)
     except RuntimeError as error:  # such as one GPU running out of memory in a shared search
-        if team.size() > 1:
-            raise LostStepError(f"rank {team.rank()} has lost step with the others: {brief(error)}") from error
+        if distributed.size() > 1:
+            raise LostStepError(f"rank {distributed.rank()} has lost step with the others: {brief(error)}") from error
         raise
-    writes = team.rank() == 0
-    with team.failing_together():
+    writes = distributed.rank() == 0
+    with distributed.failing_together():
         if writes:
             (folder / STAMP_FILE).unlink(missing_ok=True)
             report.save(folder)
@@ -108,7 +110,7 @@ def _evaluate(checkpoint: Checkpoint, reference: Reference, options: ModelOption
 def _samples(checkpoint: Checkpoint, reference: Reference, options: ModelOptions) -> Any:
     if checkpoint.kind == "samples":
         return checkpoint.location
-    with team.failing_together():
+    with distributed.failing_together():
         model, is_pipeline = load_model(checkpoint, options, reference.device), checkpoint.kind != "weights"
     sample = sample_pipeline if is_pipeline and options.sample == "sample" else resolve_sample(options.sample, model)
     reading = Reading("generated", reference.settings.range_of("generated"))

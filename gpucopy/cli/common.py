@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.errors import InputError
 from gpucopy.evaluation.summary import percent
 
@@ -18,7 +18,7 @@ def take(kind: type[Group], options: Options) -> Group:
 
 
 def say(text: object) -> None:
-    if team.rank() == 0:
+    if distributed.rank() == 0:
         print(text, flush=True)
 
 

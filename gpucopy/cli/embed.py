@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.cli.common import Options, say, take, writable
 from gpucopy.embedding import cache as feature_cache
 from gpucopy.embedding.pipeline import embed_set
@@ -17,7 +17,7 @@ def embed(options: Options) -> int:
     if options["out"]:
         writable(str(Path(options["out"]).parent))
     embedded = embed_set(options["images"], options["backbone"], take(Settings, options))
-    if options["out"] and team.rank() == 0:
+    if options["out"] and distributed.rank() == 0:
         embedded.save(options["out"])
     say(
         f"Embedded {len(embedded):,} images"

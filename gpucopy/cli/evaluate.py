@@ -3,7 +3,7 @@
 from typing import Any
 
 import gpucopy
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.cli.common import Options, release_check, say, take, writable
 from gpucopy.settings import Settings
 
@@ -14,7 +14,7 @@ def _evaluate(generated: Any, train: Any, heldout: Any, options: Options) -> gpu
     try:
         say(report)
     finally:  # a closed pipe, as after `| head`, must not lose the report
-        if team.rank() == 0:
+        if distributed.rank() == 0:
             report.save(out)
     say(f"Open {out / 'report.html'} to see the closest pairs.")
     return report

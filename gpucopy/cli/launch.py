@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.cli.common import Options
 from gpucopy.errors import GpucopyError, brief
 from gpucopy.hardware import pick_device
@@ -26,7 +26,7 @@ def torchrun(options: Options) -> Iterator[None]:
     # A rank whose share was cached waits for one whose share was not.
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(hours=24))
     try:
-        with team.together():
+        with distributed.together():
             yield
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo raises the plain type

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.backbones.embedder import Embedder
 from gpucopy.embedding import details
 from gpucopy.embedding.cache import Cache
@@ -62,21 +62,21 @@ def embed_set(images: Any, backbone: str | nn.Module, settings: Settings) -> Emb
 
 def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embedded:
     if reader.count is None:  # a stream cannot be split: one rank reads it
-        mine, shards = None, _stream_shards(reader, embedder) if team.rank() == 0 else iter(())
+        mine, shards = None, _stream_shards(reader, embedder) if distributed.rank() == 0 else iter(())
     else:
         every = spans(range(reader.count), SHARD)
-        numbers = range(len(every))[team.share(len(every))]
+        numbers = range(len(every))[distributed.share(len(every))]
         mine = sum(len(every[number]) for number in numbers)
         shards = _source_shards(reader, embedder, every, numbers, settings.cache)
-    quiet = None if settings.progress and team.rank() == 0 else True
+    quiet = None if settings.progress and distributed.rank() == 0 else True
     with (
-        team.failing_together(),
+        distributed.failing_together(),
         tqdm(total=mine, desc=f"Embedding {reader.role}", unit=" images", disable=quiet) as bar,
     ):
         tensors, failures = _collect(shards, mine, embedder.device, bar)
 
-    tensors = team.gather_named(tensors, embedder.device)
-    failures = {key: reason for part in team.gather_objects(failures) for key, reason in part.items()}
+    tensors = distributed.gather_named(tensors, embedder.device)
+    failures = {key: reason for part in distributed.gather_objects(failures) for key, reason in part.items()}
     if not tensors:
         raise InputError(f"{reader.role} holds no image that can be read")
     if embedder.name == "pixels":

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.embedding.opening import open_role
 from gpucopy.embedding.pipeline import embed_reader
@@ -85,12 +85,12 @@ class Sampler:
 
     def embed(self, model: Any, count: int, reference: Reference, strict: bool = False) -> Embedded:
         """Each rank draws its own share, and all get the whole. If one rank fails, all raise."""
-        share = range(count)[team.share(count)]
-        with team.failing_together():
+        share = range(count)[distributed.share(count)]
+        with distributed.failing_together():
             mine = self._embed_alone(self.batches(model, share, strict), reference) if share else None
-        if team.size() == 1 and mine:
+        if distributed.size() == 1 and mine:
             return mine
-        tensors = team.gather_named(mine.tensors() if mine else {}, reference.device)
+        tensors = distributed.gather_named(mine.tensors() if mine else {}, reference.device)
         made_by = reference.embedder.identity if "thumbnails" in tensors else None
         return Embedded.from_tensors(tensors, "#{}".format, made_by=made_by, size=mine.size if mine else None)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.errors import InputError
 from gpucopy.features import Features, as_features, check_finite, magnitude, place_sets, slabs
 from gpucopy.hardware import Device, exact_math, tiling
@@ -45,7 +45,7 @@ class Index:
 
         Rows at or beyond a query's radius in `within` are not sought: that radius stands in their place.
         """
-        mine = team.share(len(queries))
+        mine = distributed.share(len(queries))
         queries = queries[mine]
         distances = torch.full((len(queries), k), torch.inf, dtype=torch.float64, device=self.device)
         if within is not None:
@@ -53,7 +53,7 @@ class Index:
         nearest = Neighbours(distances, torch.full_like(distances, len(self.database), dtype=torch.int64))
         # The radii are a view, so they shrink from shard to shard.
         self._sweep(Job(queries, distances[:, -1], k), functools.partial(_improve, nearest))
-        return Neighbours(*map(team.gather, nearest))
+        return Neighbours(*map(distributed.gather, nearest))
 
     def search_others(self, rows: Tensor | None, k: int) -> Neighbours:
         """The neighbours of the database's own `rows` (all, if None), each leaving itself out."""

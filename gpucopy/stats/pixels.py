@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gpucopy import team
+from gpucopy import distributed
 from gpucopy.features import map_rows, place
 from gpucopy.hardware import tiling
 from gpucopy.search import Index, Neighbours
@@ -95,7 +95,7 @@ class PixelIndex:
             self.layouts.search(sketches.view(-1, 8, 8).flip(2).flatten(1), few).indices,
         ]
         candidates = torch.cat(routes + ([] if suggested is None else [suggested[:, :few]]), 1).sort(1).values
-        mine, step = team.share(len(candidates)), tiling(self.device).matched
+        mine, step = distributed.share(len(candidates)), tiling(self.device).matched
         distances = torch.empty(candidates[mine].shape, dtype=torch.float32, device=self.device)
         for images, rows, out in zip(
             *(part.split(step) for part in (thumbnails[mine], candidates[mine], distances)), strict=True
@@ -103,7 +103,7 @@ class PixelIndex:
             if len(rows):
                 windows = self.windows.index_select(0, rows.flatten().to(self.windows.device)).to(self.device)
                 out[:] = mismatch(images.to(self.device), windows.unflatten(0, rows.shape))
-        distances = team.gather(distances).double()
+        distances = distributed.gather(distances).double()
         distances[:, 1:].masked_fill_(candidates[:, 1:] == candidates[:, :-1], torch.inf)  # found by two routes
         distances, order = distances.sort(dim=1, stable=True)
         return Neighbours(distances[:, :k], candidates.gather(1, order[:, :k]))

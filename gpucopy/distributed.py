@@ -36,7 +36,7 @@ def size() -> int:
 
 
 def share(count: int) -> slice:
-    """This rank's stretch of `count` items."""
+    """This rank's consecutive part of `count` items."""
     return slice(count * rank() // size(), count * (rank() + 1) // size())
 
 
