@@ -55,7 +55,7 @@ class Embedder(nn.Module):
             self.batch_size = 4 * max(2, torch.get_num_threads())
         with seeded(0), exact_math():  # building a network draws random numbers
             built = table.build(backbone, str(weights) if weights else None, self._dtype)
-        self.prepare, self.network, self._digest = built
+        self.prepare, self.network, self._digest, self.input_size = built
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         self.to(chosen).requires_grad_(False).eval()
 
@@ -71,6 +71,16 @@ class Embedder(nn.Module):
     @property
     def identity(self) -> dict[str, str]:
         return {"backbone": self.name, "precision": self.precision, "weights_digest": self._digest}
+
+    @property
+    def cache_key(self) -> str | None:
+        """Everything about the backbone that its features depend on, or None if they must not be cached."""
+        return str(self.identity) if self.is_named else None
+
+    @property
+    def features_are_thumbnails(self) -> bool:
+        """Whether the features are just the 32 × 32 thumbnails' values, so that they need not be kept twice."""
+        return isinstance(self.network, table.Pixels)
 
     def train(self, mode: bool = True) -> Self:
         """Stays in evaluation mode, even inside a model that trains."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gpucopy.backbones import dinov2
 from gpucopy.errors import InputError, WeightsError, brief
-from gpucopy.resize import resize, thumbnails
+from gpucopy.resize import THUMBNAIL, resize, thumbnails
 
 # Name: the timm repository on Hugging Face, width, depth.
 DINOV2 = {
@@ -30,6 +30,7 @@ class Backbone(NamedTuple):
     prepare: Callable[[Tensor], Tensor]  # uint8 NCHW of any size to the network's input
     network: nn.Module
     digest: str  # of the weights as they were given
+    input_size: tuple[int, int] | None = None  # the height and width that `prepare` gives
 
 
 class Pixels(nn.Module):
@@ -58,16 +59,20 @@ class Wrapped(nn.Module):
         return features.flatten(1).float()
 
 
+def _contiguous(images: Tensor) -> Tensor:
+    return images.contiguous()
+
+
 def build(backbone: str | nn.Module, weights: str | None, dtype: torch.dtype) -> Backbone:
     if weights and (backbone == "pixels" or not isinstance(backbone, str)):
         raise InputError("weights apply to named networks, not to 'pixels' or your own module")
     if isinstance(backbone, nn.Module):
         # A copy, so that the user's module keeps its mode and device.
-        return Backbone(Tensor.contiguous, Wrapped(copy.deepcopy(backbone), dtype), digest(backbone.state_dict()))
+        return Backbone(_contiguous, Wrapped(copy.deepcopy(backbone), dtype), digest(backbone.state_dict()))
     if not isinstance(backbone, str):
         raise InputError(f"backbone must be a name or a torch module, not {type(backbone).__name__}")
     if backbone == "pixels":
-        return Backbone(thumbnails, Pixels(), "")
+        return Backbone(thumbnails, Pixels(), "", (THUMBNAIL, THUMBNAIL))
     if backbone in DINOV2:
         return _dinov2(backbone, weights, dtype)
     return _inception(weights, dtype) if backbone == "inception" else _timm(backbone, weights, dtype)
@@ -80,7 +85,8 @@ def _dinov2(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
         if state["cls_token"].shape[-1] != width or {"reg_token", "register_tokens"} & state.keys():
             raise ValueError("they belong to another DINOv2 model")
         network = dinov2.DinoV2(state, depth, dtype)
-    return Backbone(functools.partial(resize, height=dinov2.SIZE, width=dinov2.SIZE), network, digest(state))
+    prepare = functools.partial(resize, height=dinov2.SIZE, width=dinov2.SIZE)
+    return Backbone(prepare, network, digest(state), (dinov2.SIZE, dinov2.SIZE))
 
 
 def _inception(weights: str | None, dtype: torch.dtype) -> Backbone:
@@ -89,7 +95,7 @@ def _inception(weights: str | None, dtype: torch.dtype) -> Backbone:
     with _loading("inception", weights, inception.URL_INCEPTION_V3):
         state = _read(weights) if weights else inception.download()
         network = inception.Inception(state, dtype)
-    return Backbone(inception.prepare, network, digest(state))
+    return Backbone(inception.prepare, network, digest(state), (inception.SIZE, inception.SIZE))
 
 
 def _timm(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
@@ -105,7 +111,8 @@ def _timm(name: str, weights: str | None, dtype: torch.dtype) -> Backbone:
     config = timm.data.resolve_model_data_config(network)
     _, height, width = config["input_size"]
     wrapped = Wrapped(network, dtype, config["mean"], config["std"])
-    return Backbone(functools.partial(resize, height=height, width=width), wrapped, digest(network.state_dict()))
+    prepare = functools.partial(resize, height=height, width=width)
+    return Backbone(prepare, wrapped, digest(network.state_dict()), (height, width))
 
 
 def digest(state: dict[str, Any]) -> str:
