@@ -1,12 +1,15 @@
-"""Sharing work among the processes of a torch.distributed job.
+"""Shares work among the processes (ranks) of a torch.distributed job.
 
 Work is shared only inside `together()`, so a call that one rank makes alone never waits for the others.
 """
 
-from collections.abc import Iterator
+import socket
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,25 +17,52 @@ from torch import Tensor
 
 from gpucopy.errors import GpucopyError, brief
 
-_sharing = ContextVar("sharing", default=False)
+# A rank whose images were cached may wait for hours for one that must embed its own.
+TIMEOUT = timedelta(hours=24)
+BROADCAST_ELEMENTS = 2**26  # bounds the buffer that a broadcast needs on the GPU
+
+Result = TypeVar("Result")
+
+_current_group: ContextVar[Any] = ContextVar("group", default=None)
+_patient_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the job's default group
 
 
 @contextmanager
-def together(sharing: bool = True) -> Iterator[None]:
-    """Every rank must enter this block and make the same calls in it, on the same data."""
-    token = _sharing.set(sharing and dist.is_available() and dist.is_initialized())
+def together(sharing: bool = True, group: Any = None) -> Iterator[None]:
+    """Every rank of `group`, by default every rank of the job, must enter this block and make the same calls in it.
+
+    With `sharing` false, or outside a distributed job, the process works as if it were the only one.
+    """
+    if not (sharing and dist.is_available() and dist.is_initialized()):
+        group = None
+    elif group is None:
+        group = _patient_group()
+    token = _current_group.set(group)
     try:
         yield
     finally:
-        _sharing.reset(token)
+        _current_group.reset(token)
+
+
+def _patient_group() -> Any:
+    """All ranks, in a group of our own: the trainer's group would time out after 10 or 30 minutes."""
+    world = dist.group.WORLD
+    if world not in _patient_groups:
+        _patient_groups[world] = dist.new_group(timeout=TIMEOUT)
+    return _patient_groups[world]
+
+
+def process_group() -> Any:
+    """The group that shares the current work; None when this process works alone."""
+    return _current_group.get()
 
 
 def rank() -> int:
-    return dist.get_rank() if _sharing.get() else 0
+    return 0 if process_group() is None else dist.get_rank(process_group())
 
 
 def size() -> int:
-    return dist.get_world_size() if _sharing.get() else 1
+    return 1 if process_group() is None else dist.get_world_size(process_group())
 
 
 def share(count: int) -> slice:
@@ -44,24 +74,42 @@ def gather_objects(value: Any) -> list[Any]:
     """Every rank's small Python value, in rank order."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=process_group())
     return values
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """Around work that each rank does alone: if any raises, all do, and so they stay in step."""
-    failure: Exception | None = None
+    """Surrounds work that each rank does alone. All wait for it, and if one raises an error, all do."""
+    own_error: Exception | None = None
     try:
         with together(False):
             yield
     except Exception as error:
-        failure = error
-    foreign = failure and not isinstance(failure, GpucopyError)  # it may not survive pickling
-    failures = gather_objects(GpucopyError(f"rank {rank()}: {brief(failure)}") if failure and foreign else failure)
-    for sender, sent in enumerate(failures):
-        if sent:
-            raise failure if failure and sender == rank() else sent
+        own_error = error
+
+    sent_error = own_error
+    if own_error and not isinstance(own_error, GpucopyError):  # another library's error may not survive pickling
+        sent_error = GpucopyError(f"rank {rank()}: {brief(own_error)}")
+    for sender, received in enumerate(gather_objects(sent_error)):
+        if received:
+            raise own_error if own_error and sender == rank() else received
+
+
+def download_once(load: Callable[[], Result]) -> Result:
+    """Call `load`, which downloads what it does not find on disk, on every rank, but never on two that lack it.
+
+    Rank 0 goes first. The first rank of each other machine follows, in case its disk is its own. The rest go last.
+    """
+    hosts = gather_objects(socket.gethostname())
+    first_ranks = sorted({hosts.index(host) for host in hosts})
+    other_ranks = [each for each in range(size()) if each not in first_ranks]
+    for loading_ranks in first_ranks[:1], first_ranks[1:], other_ranks:
+        loads_now = rank() in loading_ranks
+        with failing_together():
+            if loads_now:
+                result = load()
+    return result
 
 
 def gather(rows: Tensor) -> Tensor:
@@ -69,23 +117,30 @@ def gather(rows: Tensor) -> Tensor:
     if size() == 1:
         return rows
     layouts = gather_objects((rows.shape, rows.dtype))
-    shape, dtype = max(layouts, key=lambda layout: layout[0][0])
-    counts = [layout[0][0] for layout in layouts]
+    counts = [shape[0] for shape, _ in layouts]
+    shape, dtype = layouts[counts.index(max(counts))]
     whole = torch.empty((sum(counts), *shape[1:]), dtype=dtype, device=rows.device)
-    wire = torch.device("cuda" if "nccl" in dist.get_backend() else "cpu")
     for sender, part in enumerate(whole.split(counts)):
-        if sender == rank() and len(part):
+        if not part.numel():
+            continue
+        if sender == rank():
             part.copy_(rows)
-        for piece in part.view(-1).split(2**26):
-            if len(piece):
-                sent = piece.to(wire)
-                dist.broadcast(sent, sender)
-                piece.copy_(sent)
+        _broadcast(part, sender)
     return whole
+
+
+def _broadcast(tensor: Tensor, sender: int) -> None:
+    """In place, wherever the contiguous `tensor` lies. NCCL sends only from a GPU."""
+    group = process_group()
+    device = torch.device("cuda" if "nccl" in dist.get_backend(group) else "cpu")
+    for piece in tensor.view(-1).split(BROADCAST_ELEMENTS):
+        buffer = piece.to(device)
+        dist.broadcast(buffer, group=group, group_src=sender)
+        piece.copy_(buffer)
 
 
 def gather_named(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """`gather` for each name that any rank has."""
-    names = sorted({name for own in gather_objects(list(tensors)) for name in own})
+    names = sorted({name for own_names in gather_objects(list(tensors)) for name in own_names})
     nothing = torch.empty(0, device=device)
     return {name: gather(tensors.get(name, nothing)) for name in names}

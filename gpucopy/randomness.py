@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -11,21 +11,28 @@ import torch
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python, NumPy and torch for a block, then put every generator back, even after an error."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-        try:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        random.seed(seed)
+
+        restore.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(seed % 2**32)
+
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+
+        if torch.cuda.is_initialized():  # only this process's GPU: asking for the others would start them up
+            gpu = torch.cuda.current_device()
+            restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(gpu), gpu)
+            torch.cuda.manual_seed(seed)
+
+        if torch.backends.mps.is_available():  # Apple's GPU
+            restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
+        yield
 
 
 def seeded_sample(population: int, size: int, seed: int | tuple[int, ...]) -> torch.Tensor:
     """Up to `size` distinct indices in rising order, the same on every device."""
-    return torch.from_numpy(np.sort(np.random.default_rng(seed).choice(population, min(size, population), False)))
+    chosen = np.random.default_rng(seed).choice(population, min(size, population), replace=False)
+    return torch.from_numpy(np.sort(chosen))
