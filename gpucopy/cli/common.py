@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gpucopy import distributed
 from gpucopy.errors import InputError
-from gpucopy.evaluation.summary import percent
+from gpucopy.report.summary import percent
 
 Options = dict[str, Any]
 Group = TypeVar("Group")
