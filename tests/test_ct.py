@@ -8,8 +8,9 @@ from sklearn.neighbors import NearestNeighbors
 
 import gpucopy
 from gpucopy.errors import InputError
-from gpucopy.stats.kmeans import assign, fit_centres
-from gpucopy.stats.moments import Projection
+from gpucopy.stats import ct, moments
+from gpucopy.stats.kmeans import assign, cell_sums, fit_centres
+from gpucopy.stats.moments import Projection, column_sums, scatter_matrix
 from gpucopy.stats.ranks import rank_test
 
 
@@ -108,6 +109,50 @@ def test_kmeans_is_as_good_as_scikit_learns(cells, device):
     cost = float((on_device - centres[assign(on_device, centres)]).square().sum())
     assert cost < 1.02 * KMeans(cells, n_init=10, random_state=0).fit(points).inertia_
     assert torch.equal(centres, fit_centres(on_device, cells, seed=0))
+
+
+def test_sums_over_parts_add_up_to_the_whole(device):
+    points = torch.tensor(blobs(np.random.default_rng(4), 500)[0], device=device).float()
+    centres, parts = points[None, :3], points.split([120, 380])
+    for total in (
+        lambda rows: column_sums(rows, device),
+        lambda rows: scatter_matrix(rows, points[0]),
+        lambda rows: cell_sums([rows], centres).sums,
+        lambda rows: cell_sums([rows], centres).counts,
+    ):
+        torch.testing.assert_close(sum(map(total, parts)), total(points), rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize("pca_dim", [6, None])
+@pytest.mark.parametrize("modified", [False, True])
+def test_streaming_in_chunks_changes_nothing(pca_dim, modified, device, monkeypatch):
+    train, heldout, generated = blobs(np.random.default_rng(5), 900, 500, 400)
+    untouched = train.copy(), generated.copy()
+
+    def run():
+        options = {"pca_dim": pca_dim, "modified": modified, "device": device}
+        result = gpucopy.ct_test(generated, train=train, heldout=heldout, **options)
+        return result.statistic, result.z_u
+
+    expected = run()
+    monkeypatch.setattr(ct, "QUERY_VALUES", 1000)
+    monkeypatch.setattr(moments, "chunk_rows", lambda *_: 37)
+    monkeypatch.setattr(moments, "fits_on", lambda *_: False)
+    assert run() == pytest.approx(expected)
+    assert np.array_equal(train, untouched[0]) and np.array_equal(generated, untouched[1])
+
+
+def test_the_projected_training_set_is_allocated_once(monkeypatch):
+    monkeypatch.setattr(ct, "QUERY_VALUES", 2**18)
+    points = torch.randn(41_000, 80, generator=torch.Generator().manual_seed(0))
+    points[::3] += 5
+    points[1::3] -= 5
+    train, heldout, generated = points.split([40_000, 500, 500])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        reference = ct.CTReference(train, heldout, 3, 64, 0, "auto", train.device)
+        reference.partition  # noqa: B018
+        reference.modified_test(generated)
+    assert sum(event.self_cpu_memory_usage >= reference.train.nbytes for event in profile.events()) == 1
 
 
 def test_too_few_samples():

@@ -1,7 +1,13 @@
-"""The data-copying test C_T of Meehan, Chaudhuri and Dasgupta (2020), arXiv:2004.05675."""
+"""The data-copying test C_T of Meehan, Chaudhuri and Dasgupta (2020), arXiv:2004.05675.
+
+k-means on the training set cuts the space into cells. In each cell, the Mann–Whitney Z_U compares the samples'
+distances to their nearest training point with the held-out points' distances. C_T is the mean of the cells' Z_U,
+weighted by their shares of the held-out points.
+"""
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -13,16 +19,20 @@ from gpucopy.hardware import Device, exact_math
 from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats.kmeans import assign, fit_centres
-from gpucopy.stats.moments import Projection
+from gpucopy.stats.moments import Projection, chunks
 from gpucopy.stats.ranks import RankTest, rank_test, two_sided_pvalue
 
 TAU = 20  # a cell counts if it has more generated samples than this
 MIN_SAMPLES = TAU + 1
 Z_ONE_SIDED = 1.6448536269514722  # the 5% level
+QUERY_VALUES = 2**23  # the most values (rows × dimensions) that are searched for at once
+ROUNDING_SLACK = 1.0005  # a cell whose boundary is barely too far is searched all the same
 
 
 @dataclass(frozen=True)
 class Cell:
+    """How many points of each set lie in one k-means cell, and the cell's two tests."""
+
     train: int
     heldout: int
     generated: int
@@ -40,8 +50,8 @@ class CTResult:
 
     statistic: float
     pvalue: float  # two-sided
-    ndb_over: float
-    ndb_under: float
+    ndb_over: float  # the share of cells that hold significantly too many samples
+    ndb_under: float  # and too few
     cells: tuple[Cell, ...]
     centres: Tensor = field(repr=False, compare=False)  # in the projected space
     generated: "Placed" = field(repr=False, compare=False)
@@ -49,7 +59,7 @@ class CTResult:
 
     @functools.cached_property
     def _without_cells(self) -> RankTest:
-        """On first use: searching across cells costs more than C_T itself."""
+        """Computed on first use, since a search across cells costs more than C_T itself."""
         return rank_test(self.generated.overall, self.heldout.overall)
 
     @property
@@ -68,74 +78,115 @@ class CTResult:
 
 
 class Placed:
-    """Each point's cell, and its distance to the nearest training point `within` that cell and `overall`."""
+    """Projected points among a partition's cells. They may lie on the host, and are searched a chunk at a time."""
 
     def __init__(self, points: Tensor, centres: Tensor, indexes: list[Index | None]) -> None:
-        self._points, self._centres, self._indexes = points, centres.double(), indexes
-        self.cells = assign(points, centres)
-        self.within = points.new_full((len(points),), torch.inf, dtype=torch.float64)
-        for cell, index in enumerate(indexes):
-            if index:
-                self.within[self.cells == cell] = index.search(points[self.cells == cell], 1).distances[:, 0]
+        self._points, self._centres, self._indexes = points, centres, indexes
+        self.cells = assign(points, centres)  # (n,)
+        # (n,): the distance to the nearest training point of the same cell, or infinity if it has none
+        self.within = torch.full_like(self.cells, torch.inf, dtype=torch.float64)
+        for part, cells, distances in self._chunks(self.within):
+            for cell, index in enumerate(indexes):
+                members = (cells == cell).nonzero()[:, 0]
+                if index is not None and len(members):
+                    distances[members] = index.search(part[members], 1).distances[:, 0]
+
+    def _chunks(self, distances: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Points on the device, with their cells and a view of their `distances`."""
+        rows = max(1, QUERY_VALUES // max(self._centres.shape))
+        parts = chunks(self._points, self._centres.device, rows)
+        return zip(parts, self.cells.split(rows), distances.split(rows), strict=True)
 
     @functools.cached_property
     @exact_math()
     def overall(self) -> Tensor:
-        # A point of another cell can be nearer only if the boundary between the two cells is.
-        centres, overall = self._centres - self._centres.mean(0), self.within.clone()
-        spans = torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
-        squares = torch.cdist(self._points - self._centres.mean(0), centres).square()
-        gaps = squares - squares.gather(1, self.cells[:, None])
-        for cell, index in enumerate(self._indexes):
-            near = ((self.cells != cell) & (gaps[:, cell] <= 2.001 * spans[cell, self.cells] * overall)).nonzero()[:, 0]
-            if index and len(near):
-                overall[near] = index.search(self._points[near], 1, within=overall[near]).distances[:, 0]
+        """(n,): the distance to the nearest training point of any cell.
+
+        Another cell can hold a nearer point only if its boundary is nearer. For x in the cell of centre a, the
+        boundary with the cell of b lies at (‖x − b‖² − ‖x − a‖²) / (2‖a − b‖).
+        """
+        origin = self._centres.double().mean(0)
+        centres = self._centres - origin
+        separations = torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
+        overall = self.within.clone()
+        for part, cells, distances in self._chunks(overall):
+            squares = torch.cdist(part - origin, centres).square()  # (rows, cells)
+            excess = squares - squares.gather(1, cells[:, None])
+            for cell, index in enumerate(self._indexes):
+                reaches_boundary = excess[:, cell] <= 2 * separations[cell, cells] * distances * ROUNDING_SLACK
+                near = (reaches_boundary & (cells != cell)).nonzero()[:, 0]
+                if index is not None and len(near):
+                    distances[near] = index.search(part[near], 1, within=distances[near]).distances[:, 0]
         return overall
 
 
 class Partition:
-    """Projected training points in k-means cells, with the held-out points placed among them."""
+    """Projected training points in k-means cells, with the held-out points placed among them.
 
-    def __init__(self, train: Tensor, heldout: Tensor, cells: int, seed: int, backend: str) -> None:
-        self.centres = fit_centres(train, cells, seed)
+    It takes over `train` and sorts its rows by cell, so that every cell's index is a view of the one copy.
+    """
+
+    def __init__(
+        self, train: Tensor, heldout: Tensor, cells: int, seed: int, backend: str, device: torch.device
+    ) -> None:
+        self.centres = fit_centres(train, cells, seed, device)
         train_cells = assign(train, self.centres)
-        self.train = train[train_cells.argsort(stable=True)]
-        members = self.train.split(train_cells.bincount(minlength=cells).tolist())
-        self.indexes = [Index(rows, backend) if len(rows) else None for rows in members]
+        _reorder_rows(train, train_cells.argsort(stable=True).to(train.device))
+        self.train = train
+        self.train_counts: list[int] = train_cells.bincount(minlength=cells).tolist()
+        self.indexes = [Index(rows, backend, device) if len(rows) else None for rows in train.split(self.train_counts)]
         self.heldout = Placed(heldout, self.centres, self.indexes)
 
     def test(self, generated: Tensor) -> CTResult:
         samples = Placed(generated, self.centres, self.indexes)
         cells = tuple(self._test_cell(cell, samples) for cell in range(len(self.centres)))
-        kept = [(cell.heldout, cell.z_u) for cell in cells if cell.z_u is not None]
-        weighted = sum(weight * z for weight, z in kept)
-        statistic = weighted / sum(weight for weight, _ in kept) if kept else math.nan
-        # The cells' Z_U are independent standard normals when Q = P.
-        pvalue = two_sided_pvalue(weighted / math.hypot(*(weight for weight, _ in kept))) if kept else math.nan
+        statistic, pvalue = _combine(cells)
         over = sum(cell.z_representation > Z_ONE_SIDED for cell in cells) / len(cells)
         under = sum(cell.z_representation < -Z_ONE_SIDED for cell in cells) / len(cells)
         return CTResult(statistic, pvalue, over, under, cells, self.centres, samples, self.heldout)
 
     def _test_cell(self, cell: int, samples: Placed) -> Cell:
-        generated, heldout = samples.within[samples.cells == cell], self.heldout.within[self.heldout.cells == cell]
-        index = self.indexes[cell]
-        train = len(index.database) if index else 0
-        lacks = {"no training points": not train, "no held-out points": not len(heldout)}
-        lacks[f"{TAU} or fewer generated samples"] = len(generated) <= TAU
-        left_out = next((reason for reason, applies in lacks.items() if applies), None)
-        z_u = None if left_out else rank_test(generated, heldout).z
-        shares = proportion_z(len(generated), len(samples.cells), len(heldout), len(self.heldout.cells))
-        return Cell(train, len(heldout), len(generated), z_u, shares, left_out)
+        generated = samples.within[samples.cells == cell]
+        heldout = self.heldout.within[self.heldout.cells == cell]
+        z_u, left_out = None, None
+        if not self.train_counts[cell]:
+            left_out = "no training points"
+        elif not len(heldout):
+            left_out = "no held-out points"
+        elif len(generated) <= TAU:
+            left_out = f"{TAU} or fewer generated samples"
+        else:
+            z_u = rank_test(generated, heldout).z
+        z_representation = proportion_z(len(generated), len(samples.cells), len(heldout), len(self.heldout.cells))
+        return Cell(self.train_counts[cell], len(heldout), len(generated), z_u, z_representation, left_out)
+
+
+def _reorder_rows(points: Tensor, order: Tensor) -> None:
+    """`points[:] = points[order]`, a few columns at a time, so that only a small part is ever held twice."""
+    for columns in points.chunk(8, dim=1):
+        columns.copy_(columns[order])
+
+
+def _combine(cells: tuple[Cell, ...]) -> tuple[float, float]:
+    """C_T = Σ w Z_U / Σ w, where w is a cell's held-out count, and its two-sided p-value by Stouffer's method."""
+    kept = [(cell.heldout, cell.z_u) for cell in cells if cell.z_u is not None]
+    if not kept:
+        return math.nan, math.nan
+    weights = [weight for weight, _ in kept]
+    weighted_sum = sum(weight * z_u for weight, z_u in kept)
+    # The cells' Z_U are independent standard normals if samples and held-out data have one distribution.
+    return weighted_sum / sum(weights), two_sided_pvalue(weighted_sum / math.hypot(*weights))
 
 
 def proportion_z(hits: int, total: int, other_hits: int, other_total: int) -> float:
+    """The pooled two-proportion z-test: positive if the first share is the larger."""
     pooled = (hits + other_hits) / (total + other_total)
     variance = pooled * (1 - pooled) * (1 / total + 1 / other_total)
     return (hits / total - other_hits / other_total) / math.sqrt(variance) if variance else 0.0
 
 
 class CTReference:
-    """The real side of C_T, prepared once from checked features."""
+    """The real side of C_T, from checked features. It holds one projected copy of the training set."""
 
     @exact_math()
     def __init__(
@@ -154,15 +205,24 @@ class CTReference:
             check_whole("pca_dim", pca_dim)
         if cells > len(train):
             raise InputError(f"cells={cells} exceeds the {len(train)} training points")
+        self._features = train
+        self._cells, self._seed, self._backend, self._device = cells, seed, backend, device
         self.project = Projection.fit(train, pca_dim, device)
-        self.train, self.heldout = self.project(train), self.project(heldout)
-        self._options = cells, seed, backend
+        self.heldout = self.project(heldout)
 
     @functools.cached_property
     def partition(self) -> Partition:
-        partition = Partition(self.train, self.heldout, *self._options)
-        self.train = partition.train  # the same rows sorted by cell, so that only one copy is kept
-        return partition
+        return self._partition_of(self._features)
+
+    @property
+    def train(self) -> Tensor:
+        """The projected training points, sorted by cell."""
+        return self.partition.train
+
+    @exact_math()
+    def _partition_of(self, features: Tensor) -> Partition:
+        cells = min(self._cells, len(features))
+        return Partition(self.project(features), self.heldout, cells, self._seed, self._backend, self._device)
 
     @exact_math()
     def test(self, generated: Tensor) -> CTResult:
@@ -171,9 +231,7 @@ class CTReference:
     @exact_math()
     def modified_test(self, generated: Tensor) -> CTResult:
         """With the roles of the training and generated sets swapped, in the same projection."""
-        cells, seed, backend = self._options
-        swapped = Partition(self.project(generated), self.heldout, min(cells, len(generated)), seed, backend)
-        return swapped.test(self.train)
+        return self._partition_of(generated).test(self.train)
 
 
 def ct_test(
@@ -195,8 +253,8 @@ def ct_test(
     training point. C_T is the mean of these, weighted by the cells' shares of held-out data (Meehan, Chaudhuri
     and Dasgupta 2020). Negative means copying or low diversity, positive underfitting.
 
-    With `modified`, the training and generated sets swap roles (Stein et al. 2023), which low diversity does
-    not fool.
+    With `modified`, the training and generated sets swap roles (Stein et al. 2023). Samples that are merely less
+    varied than real data make C_T negative, but not the modified C_T.
 
     >>> train, heldout = torch.randn(2, 500, 8, generator=torch.Generator().manual_seed(0))
     >>> ct_test(train + 0.01, train=train, heldout=heldout).statistic < -10

@@ -1,76 +1,119 @@
-"""Seeded k-means++ and Lloyd's iterations, with all starts run as one batch."""
+"""Seeded k-means: k-means++ starts (Arthur and Vassilvitskii 2007), then Lloyd's iterations.
+
+All starts run as one batch, so centres have the shape (starts, cells, d). The points may lie on the host, and are
+never copied whole: an iteration needs only `cell_sums`, which is a sum over chunks of rows.
+"""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpucopy.features import map_rows
-from gpucopy.hardware import tiling
 from gpucopy.randomness import seeded_sample
+from gpucopy.stats.moments import chunk_rows, chunks, column_sums, product_rows
 
 STARTS = 10
 MAX_ITERATIONS = 100
-TOLERANCE = 1e-4  # of the mean variance per dimension
+TOLERANCE = 1e-4  # of the mean variance per dimension, as in scikit-learn
+MIN_SAMPLE, SAMPLE_PER_CELL = 4096, 200  # the size of the sample on which the starts compete
 
 
-def fit_centres(points: Tensor, cells: int, seed: int) -> Tensor:
-    """The starts compete on a sample of the points; the best is then refined on all of them."""
-    origin = points.mean(0)
-    spread = float(
-        torch.linalg.vector_norm(points[:: -(-len(points) // 4096)] - origin, dtype=torch.float64, dim=1).mean()
-    )
-    scaled = (points - origin).div_(spread or 1).float()
-    sample = scaled[seeded_sample(len(points), max(4096, 200 * cells), seed).to(points.device)]
-    centres, costs = _lloyd(sample, _plus_plus(sample, cells, seed))
-    best, _ = _lloyd(scaled, centres[costs.argmin()][None])
-    return best[0].to(points.dtype) * spread + origin
+class CellSums(NamedTuple):
+    """What one of Lloyd's iterations needs. Those of several parts of a set add up to those of the whole."""
+
+    sums: Tensor  # (starts, cells, d): of each cell's points
+    counts: Tensor  # (starts, cells, 1)
+    costs: Tensor  # (starts,): the squared distances to the nearest centres, less a term that all starts share
+
+
+def fit_centres(points: Tensor, cells: int, seed: int, device: torch.device | None = None) -> Tensor:
+    """Centres (cells, d) on the device. The starts compete on a sample, and the best is refined on all points."""
+    device = device or points.device
+    count, dimensions = points.shape
+    sample_rows = seeded_sample(count, max(MIN_SAMPLE, SAMPLE_PER_CELL * cells), seed)
+    sample = points[sample_rows.to(points.device)].to(device)
+
+    # The work is done in float32, on points that are centred and scaled to a mean length of 1.
+    origin = (column_sums(points, device) / count).to(points.dtype)
+    scale = float(torch.linalg.vector_norm(sample - origin, dim=1, dtype=torch.float64).mean()) or 1.0
+
+    def normalised(rows: Tensor, starts: int) -> Iterator[Tensor]:
+        for part in chunks(rows, device, product_rows(max(starts * cells, dimensions), device)):
+            yield (part - origin).div_(scale).float()
+
+    sample_parts = list(normalised(sample, STARTS))
+    starts = _plus_plus(torch.cat(sample_parts), cells, seed)
+    candidates, costs = lloyd(starts, lambda centres: cell_sums(sample_parts, centres))
+    best = candidates[costs.argmin()]
+    refined, _ = lloyd(best[None], lambda centres: cell_sums(normalised(points, 1), centres))
+    return refined[0].to(points.dtype) * scale + origin
 
 
 def assign(points: Tensor, centres: Tensor) -> Tensor:
-    """Each point's nearest centre."""
+    """The number of each point's nearest centre (n,), found in float64 on the centres' device."""
     origin = centres.double().mean(0)
-    step = max(1, tiling(points.device).values // max(points.shape[1], len(centres)))
-    return map_rows(lambda part: _scores(part - origin, (centres - origin)[None])[0].min(0).indices, points, step)
+    shifted = (centres - origin)[None]
+    nearest = torch.empty(len(points), dtype=torch.int64, device=centres.device)
+    rows = chunk_rows(max(centres.shape), centres.device)
+    for part, out in zip(chunks(points, centres.device, rows), nearest.split(rows), strict=True):
+        out.copy_(_scores(part - origin, shifted)[0].min(0).indices)
+    return nearest
+
+
+def cell_sums(parts: Iterable[Tensor], centres: Tensor) -> CellSums:
+    """Give each point of each part (rows, d) to its nearest centre, and add up the cells in float64."""
+    starts, cells, _ = centres.shape
+    sums = torch.zeros_like(centres, dtype=torch.float64)
+    counts, costs = sums.new_zeros((starts, cells, 1)), sums.new_zeros(starts)
+    for part in parts:
+        scores = _scores(part, centres)
+        least = scores.amin(1, keepdim=True)
+        # A product with these zeros and ones is deterministic on CUDA, which index_add is not.
+        members = scores.eq_(least)  # (starts, cells, rows)
+        sums += members @ part
+        counts += members.sum(2, keepdim=True)
+        costs += least.sum((1, 2))
+    return CellSums(sums, counts, costs)
+
+
+def lloyd(centres: Tensor, sums_for: Callable[[Tensor], CellSums]) -> tuple[Tensor, Tensor]:
+    """Move each centre to the mean of its cell until none moves. Returns the centres and each start's cost."""
+    variance_per_dimension = 1 / centres.shape[2]  # since the points have a length of about 1
+    for _ in range(MAX_ITERATIONS):
+        sums, counts, costs = sums_for(centres)
+        moved = torch.where(counts > 0, sums / counts, centres).float()
+        largest_shift = (moved - centres).square().sum((1, 2)).amax()
+        centres = moved
+        if largest_shift <= TOLERANCE * variance_per_dimension:
+            break
+    return centres, costs
 
 
 def _scores(points: Tensor, centres: Tensor) -> Tensor:
-    """Squared distances, less the points' own squares: (starts, cells, points)."""
+    """‖c‖² − 2 c·x, which orders the centres as ‖x − c‖² does: (starts, cells, points)."""
     flat = centres.flatten(0, 1)
-    return torch.addmm(flat.square().sum(1, keepdim=True), flat, points.T, alpha=-2).unflatten(0, centres.shape[:2])
+    squares = flat.square().sum(1, keepdim=True)
+    return torch.addmm(squares, flat, points.T, alpha=-2).unflatten(0, centres.shape[:2])
 
 
 def _plus_plus(points: Tensor, cells: int, seed: int) -> Tensor:
+    """Draw each centre from the points, with odds in proportion to the squared distance to the centres so far."""
     # Drawn on the host, so that a seed means the same on every device.
-    draws = torch.rand(cells, STARTS, 1, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+    uniforms = torch.rand(cells, STARTS, 1, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
     squares = points.square().sum(1)
-    gaps, nearest, centres = points.new_ones((STARTS, len(points))), points.new_full((), math.inf), []
-    for draw in draws.to(points.device):
-        # Whole numbers: CUDA has no deterministic running sum of floats.
-        totals = (gaps / gaps.amax(1, keepdim=True).clamp(min=1e-30) * 2**24).long().cumsum(1)
-        chosen = torch.searchsorted(totals, (draw.double() * totals[:, -1:]).long(), right=True)
-        centres.append(points[chosen.clamp(max=len(points) - 1)])
-        gaps = nearest = torch.minimum(nearest, (_scores(points, centres[-1])[:, 0] + squares).clamp(min=0))
+    odds = points.new_ones((STARTS, len(points)))
+    nearest = torch.full_like(odds, math.inf)
+    centres = []
+    for uniform in uniforms.to(points.device):
+        # The odds become whole numbers, because CUDA has no deterministic running sum of floats.
+        relative_odds = odds / odds.amax(1, keepdim=True).clamp(min=1e-30)
+        running = (relative_odds * 2**24).long().cumsum(1)
+        target = (uniform.double() * running[:, -1:]).long()
+        chosen = torch.searchsorted(running, target, right=True).clamp(max=len(points) - 1)
+        centre = points[chosen]  # (STARTS, 1, d)
+        centres.append(centre)
+        distances = (_scores(points, centre)[:, 0] + squares).clamp(min=0)
+        odds = nearest = torch.minimum(nearest, distances)
     return torch.cat(centres, 1)
-
-
-def _lloyd(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    starts, cells, dimensions = centres.shape
-    parts = points.split(max(1, 4 * tiling(points.device).values // max(starts * cells, dimensions)))
-    for _ in range(MAX_ITERATIONS):
-        sums, counts, costs = (
-            torch.zeros_like(centres),
-            centres.new_zeros((starts, cells, 1)),
-            centres.new_zeros(starts),
-        )
-        for part in parts:
-            scores = _scores(part, centres)
-            least = scores.amin(1, keepdim=True)
-            members = scores.eq_(least)  # a product with these is deterministic, where index_add is not
-            sums += members @ part
-            counts += members.sum(2, keepdim=True)
-            costs += least.sum((1, 2))
-        previous, centres = centres, torch.where(counts > 0, sums / counts, centres)
-        if (centres - previous).square().sum((1, 2)).amax() <= TOLERANCE / dimensions:
-            break
-    return centres, costs

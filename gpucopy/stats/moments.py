@@ -1,6 +1,9 @@
-"""Means, covariances and principal components, in bounded memory."""
+"""Means, covariances and principal components, in bounded memory.
 
-import functools
+The points may lie on the host or on disk, and go to the device a chunk at a time. `column_sums` and `scatter_matrix`
+are sums over rows, so the results for several parts of a set add up to the result for the whole.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,67 +11,101 @@ import torch
 from torch import Tensor
 
 from gpucopy.errors import InputError
-from gpucopy.features import magnitude, map_rows
-from gpucopy.hardware import inner_products, tiling
+from gpucopy.features import magnitude
+from gpucopy.hardware import fits_on, inner_products, tiling
+from gpucopy.randomness import seeded
 
 MAX_DIMENSIONS = 16_384  # a covariance matrix then takes 2 GiB
+MIN_PRODUCT_ROWS = 2048  # with fewer rows in a chunk, adding its (d, d) product costs as much as computing it
+CPU_BAND = 128  # rows of a symmetric product at a time, so that most of its lower half is skipped
 
 
-def chunks(points: Tensor, device: torch.device, values: int | None = None) -> Iterator[Tensor]:
-    for part in points.split(max(1, (values or tiling(device).values) // points.shape[1])):
+def chunks(points: Tensor, device: torch.device, rows: int | None = None) -> Iterator[Tensor]:
+    """The points on the device, `rows` at a time; by default as many as suit an element-wise pass."""
+    for part in points.split(rows or chunk_rows(points.shape[1], device)):
         yield part.to(device)
 
 
+def chunk_rows(width: int, device: torch.device) -> int:
+    """How many rows of `width` values suit an element-wise pass on the device."""
+    return max(1, tiling(device).values // width)
+
+
+def product_rows(width: int, device: torch.device) -> int:
+    """How many rows of `width` values suit a matrix product, which gains from larger chunks on a CPU."""
+    return chunk_rows(width, device) * (4 if device.type == "cpu" else 1)
+
+
+def column_sums(points: Tensor, device: torch.device) -> Tensor:
+    """Σ x over the points (n, d), in float64."""
+    sums = torch.zeros(points.shape[1], dtype=torch.float64, device=device)
+    for part in chunks(points, device):
+        sums += part.sum(0, dtype=torch.float64)
+    return sums
+
+
+def scatter_matrix(points: Tensor, centre: Tensor) -> Tensor:
+    """Σ (x − centre)(x − centre)ᵀ in float64. Each chunk's product has the type and device of `centre`."""
+    dimensions, device = len(centre), centre.device
+    upper = centre.new_zeros((dimensions, dimensions), dtype=torch.float64)
+    band = CPU_BAND if device.type == "cpu" else dimensions
+    for part in chunks(points, device, max(chunk_rows(dimensions, device), MIN_PRODUCT_ROWS)):
+        centred = (part.to(centre.dtype) - centre).T.contiguous()  # (d, rows)
+        for start in range(0, dimensions, band):
+            upper[start : start + band, start:] += inner_products(centred[start:], centred[start : start + band]).T
+    return upper.triu() + upper.triu(1).T
+
+
 def mean_and_covariance(points: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Both in float64. Only the upper half is multiplied out."""
+    """The mean (d,) and the unbiased covariance (d, d) of points (n, d), in float64."""
     count, dimensions = points.shape
     if dimensions > MAX_DIMENSIONS:
         raise InputError(f"features may have up to {MAX_DIMENSIONS:,} dimensions here, not {dimensions:,}")
-    mean = functools.reduce(Tensor.add_, (part.sum(0, dtype=torch.float64) for part in chunks(points, device))) / count
-    centre = mean.to(points.dtype)
-    # With many points, float32 products of centred chunks, summed in float64, move a Fréchet distance by about 1e-7.
-    is_tame = count >= 8 * dimensions and 1e-12 < magnitude(points) < 1e12
-    dtype = points.dtype if is_tame else torch.float64
-    upper = mean.new_zeros((dimensions, dimensions))
-    band = dimensions if device.type == "cuda" else 128
-    for part in chunks(points, device, max(tiling(device).values, 2048 * dimensions)):
-        centred = (part.to(dtype) - centre).T.contiguous()
-        for start in range(0, dimensions, band):
-            upper[start : start + band, start:] += inner_products(centred[start:], centred[start : start + band]).T
-    scatter = upper.triu() + upper.triu(1).T - count * torch.outer(mean - centre, mean - centre)
+    mean = column_sums(points, device) / count
+
+    # Products in float32 move a Fréchet distance by only about 1e-7, provided that the covariance is far from
+    # singular for want of points, and that no square overflows or underflows.
+    float32_suffices = count >= 8 * dimensions and 1e-12 < magnitude(points) < 1e12
+    centre = mean.to(points.dtype if float32_suffices else torch.float64)
+    rounding = mean - centre
+    scatter = scatter_matrix(points, centre) - count * torch.outer(rounding, rounding)
     return mean, scatter / max(count - 1, 1)
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Principal components. With no `axes`, points only move to the device."""
+    """Principal component analysis: x ↦ (x − mean) @ axes. With no `axes`, points are only copied."""
 
-    mean: Tensor
-    axes: Tensor | None
+    mean: Tensor  # (d,), on the device that does the work
+    axes: Tensor | None  # (d, dimensions)
 
     @classmethod
     def fit(cls, points: Tensor, dimensions: int | None, device: torch.device) -> "Projection":
         if dimensions is None or dimensions >= points.shape[1]:
-            return cls(points.new_zeros(0, device=device), None)
+            return cls(points.new_zeros(points.shape[1], device=device), None)
         mean, covariance = mean_and_covariance(points, device)
-        return cls(mean.to(points.dtype), _leading_eigenvectors(covariance, dimensions).to(points.dtype))
+        return cls(mean.to(points.dtype), leading_eigenvectors(covariance, dimensions).to(points.dtype))
 
     def __call__(self, points: Tensor) -> Tensor:
-        mean, axes = self.mean, self.axes
+        """A new tensor (n, dimensions): on the device if it fits there, else on the host."""
+        mean, axes, device = self.mean, self.axes, self.mean.device
+        width, dtype = (len(mean), points.dtype) if axes is None else (axes.shape[1], axes.dtype)
+        home = device if fits_on(device, len(points) * width * dtype.itemsize) else torch.device("cpu")
+        projected = torch.empty((len(points), width), dtype=dtype, device=home)
         if axes is None:
-            return points.to(mean.device)
-        step = max(1, 4 * tiling(mean.device).values // points.shape[1])
-        return map_rows(lambda part: inner_products((part.to(mean.device) - mean).to(axes.dtype), axes.T), points, step)
+            return projected.copy_(points)
+        rows = product_rows(len(mean), device)
+        for part, out in zip(chunks(points, device, rows), projected.split(rows), strict=True):
+            out.copy_(inner_products((part - mean).to(dtype), axes.T))
+        return projected
 
 
-def _leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:
+def leading_eigenvectors(covariance: Tensor, count: int) -> Tensor:
+    """The `count` eigenvectors with the largest eigenvalues, as columns, largest first."""
     if len(covariance) <= 8 * count:
         return torch.linalg.eigh(covariance).eigenvectors[:, -count:].flip(1)
-    # Subspace iteration with twice the vectors needed: a full decomposition takes seconds at 3,072 dimensions.
-    start = torch.randn(
-        len(covariance), 2 * count + 16, generator=torch.Generator().manual_seed(0), dtype=torch.float64
-    )
-    basis, covariance = start.to(covariance.device), covariance / covariance.trace().clamp(min=1e-300)
-    for _ in range(6):
-        basis = torch.linalg.qr(covariance @ (covariance @ basis)).Q
-    return basis @ torch.linalg.eigh(basis.T @ covariance @ basis).eigenvectors[:, -count:].flip(1)
+    # A full decomposition takes seconds at 3,072 dimensions, so use the randomised SVD of Halko et al. (2011), with
+    # twice the vectors needed. It runs on the host, so that its random start is the same for every device.
+    with seeded(0):
+        vectors, _, _ = torch.svd_lowrank(covariance.cpu(), q=2 * count + 16, niter=5)
+    return vectors[:, :count].to(covariance.device)

@@ -1,19 +1,28 @@
-"""Quality metrics on features: the Fréchet distance, KID, precision and recall, density and coverage."""
+"""The quality metrics on features: their public functions, and `QualityReference`, which keeps the real side."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gpucopy.errors import InputError
 from gpucopy.features import Features, check_count, check_sets
-from gpucopy.hardware import Device, exact_math, inner_products
-from gpucopy.randomness import seeded_sample
+from gpucopy.hardware import Device, exact_math
 from gpucopy.search import Index
 from gpucopy.settings import check_whole
-from gpucopy.stats.moments import mean_and_covariance
+from gpucopy.stats import kid
+from gpucopy.stats.fld import FeatureLikelihood, FLDReference
+from gpucopy.stats.frechet import Gaussian
+from gpucopy.stats.kid import SUBSET_SIZE, SUBSETS, KernelDistance
 
-K, SUBSETS, SUBSET_SIZE = 3, 100, 1000  # torch-fidelity's defaults
+K = 3  # the neighbour that a ball reaches, as in Kynkäänniemi et al.
+SPLITS = 10  # the parts over which an Inception Score is averaged, as in Salimans et al.
 
 
 @dataclass(frozen=True)
@@ -25,88 +34,120 @@ class PrecisionRecall:
 
 
 @dataclass(frozen=True)
-class KernelDistance:
+class InceptionScore:
     mean: float
-    std: float  # over the subsets
+    std: float  # over the splits
+
+
+class QualityFigures(NamedTuple):
+    values: dict[str, float]  # all finite
+    left_out: dict[str, str]  # a metric's name for people: why it has no value
 
 
 class QualityReference:
-    """The real side of the quality metrics, prepared once from checked features."""
+    """The real side of the quality metrics, from checked features. Each part is prepared on first use, and kept.
 
-    def __init__(self, real: Tensor, backend: str, device: torch.device) -> None:
-        self.real, self.backend, self.device = real, backend, device
-        self._radii: dict[int, Tensor] = {}
+    Only FLD needs `heldout`. A method raises `InputError` if a set is too small for it.
+    """
+
+    def __init__(self, real: Tensor, backend: str, device: torch.device, heldout: Tensor | None = None) -> None:
+        self.real, self.backend, self.device, self.heldout = real, backend, device, heldout
+        self._radii: dict[int, Tensor] = {}  # by k
+        self._fld: dict[int, FLDReference] = {}  # by seed
 
     @functools.cached_property
     def _index(self) -> Index:
         return Index(self.real, self.backend, self.device)
 
     @functools.cached_property
-    def _gaussian(self) -> tuple[Tensor, Tensor]:
-        return _mean_and_root(self.real, self.device)
+    def _gaussian(self) -> Gaussian:
+        return Gaussian.fit(self.real, self.device)
+
+    def _check_counts(self, generated: Tensor, minimum: int) -> None:
+        check_count(len(generated), "generated", minimum)
+        check_count(len(self.real), "real", minimum)
+
+    def figures(self, generated: Tensor, seed: int = 0, logits: Features | None = None) -> QualityFigures:
+        """Every figure that the data allow. The Inception Score is among them if the samples' `logits` are given."""
+        metrics: dict[str, Callable[[], dict[str, float]]] = {
+            "Fréchet distance": lambda: {"frechet_distance": self.frechet_distance(generated)},
+            "KID": lambda: {"kernel_distance": self.kernel_distance(generated, seed=seed).mean},
+            "Precision, recall, density and coverage": lambda: dataclasses.asdict(self.precision_recall(generated)),
+            "FLD": lambda: self.feature_likelihood_divergence(generated, seed).by_name(),
+        }
+        if logits is not None:
+            metrics["Inception Score"] = lambda: {"inception_score": self.inception_score(logits, seed).mean}
+
+        figures = QualityFigures({}, {})
+        for name, compute in metrics.items():
+            try:
+                values = compute()
+            except InputError as error:
+                figures.left_out[name] = str(error)
+                continue
+            if all(map(math.isfinite, values.values())):
+                figures.values.update(values)
+            else:
+                figures.left_out[name] = "the features are so large that it overflows"
+        return figures
 
     @exact_math()
     def frechet_distance(self, generated: Tensor) -> float:
-        (real_mean, real_root), (mean, root) = self._gaussian, _mean_and_root(generated, self.device)
-        # tr (Σ₁Σ₂)^½ is the sum of the singular values of R₁ᵀR₂, which cannot be complex.
-        cross = root.T @ real_root if root.shape[1] <= real_root.shape[1] else real_root.T @ root
-        overlap = _denoised(torch.linalg.eigvalsh(cross @ cross.T)).sqrt().sum()
-        squares = (mean - real_mean).square().sum() + root.square().sum() + real_root.square().sum()
-        return max(0.0, float(squares - 2 * overlap))
-
-    @exact_math()
-    def precision_recall(self, generated: Tensor, k: int = K) -> PrecisionRecall:
-        samples = Index(generated, self.backend, self.device)
-        if k not in self._radii:
-            self._radii[k] = _ball_radii(self._index, k)
-        in_real_ball, per_real_ball = _occupancy(samples, self.real, self._radii[k])
-        recalled, _ = _occupancy(self._index, generated, _ball_radii(samples, k))
-        precision, recall, coverage = (int(n.count_nonzero()) / len(n) for n in (in_real_ball, recalled, per_real_ball))
-        return PrecisionRecall(precision, recall, int(per_real_ball.sum()) / (k * len(generated)), coverage)
+        self._check_counts(generated, 2)
+        return Gaussian.fit(generated, self.device).distance(self._gaussian)
 
     @exact_math()
     def kernel_distance(
         self, generated: Tensor, subsets: int = SUBSETS, subset_size: int = SUBSET_SIZE, seed: int = 0
     ) -> KernelDistance:
-        size = min(subset_size, len(generated), len(self.real))
-        estimates = []
-        for number in range(1 if size == len(generated) == len(self.real) else subsets):
-            x, y = (
-                points[seeded_sample(len(points), size, (seed, number, side)).to(points.device)].to(self.device)
-                for side, points in enumerate((generated, self.real))
-            )
-            estimates.append((_sum_within(x) + _sum_within(y)) / (size * (size - 1)) - 2 * _sum_between(x, y) / size**2)
-        std, mean = torch.std_mean(torch.stack(estimates), correction=0)
-        return KernelDistance(float(mean), float(std))
+        self._check_counts(generated, 2)
+        return kid.estimate(generated, self.real, subsets, subset_size, seed, self.device)
 
+    @exact_math()
+    def precision_recall(self, generated: Tensor, k: int = K) -> PrecisionRecall:
+        self._check_counts(generated, k + 1)
+        if k not in self._radii:
+            self._radii[k] = _ball_radii(self._index, k)
+        real_radii = self._radii[k]
+        samples = Index(generated, self.backend, self.device)
 
-def _mean_and_root(points: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The mean, and a root R of the covariance RRᵀ."""
-    if len(points) <= points.shape[1]:
-        points = points.to(device, torch.float64)
-        return points.mean(0), (points - points.mean(0)).T / (len(points) - 1) ** 0.5
-    mean, covariance = mean_and_covariance(points, device)
-    root, singular = torch.linalg.cholesky_ex(covariance)
-    if singular:
-        values, vectors = torch.linalg.eigh(covariance)
-        root = vectors * _denoised(values).sqrt()
-    return mean, root
+        # Density and coverage use open balls. The search tests closed ones, so it gets the next smaller radius.
+        open_radii = real_radii.nextafter(real_radii.new_tensor(-math.inf))
+        balls_per_sample, samples_per_ball = _count_members(samples, self.real, open_radii)
+        density = int(samples_per_ball.sum()) / (k * len(generated))
+        coverage = int(samples_per_ball.count_nonzero()) / len(self.real)
 
+        # Precision and recall use closed balls. Only a sample that is in no open ball needs a second look.
+        outside = generated[(balls_per_sample == 0).to(generated.device)]
+        precise = len(generated) - len(outside)
+        if len(outside):
+            on_a_boundary, _ = _count_members(Index(outside, self.backend, self.device), self.real, real_radii)
+            precise += int(on_a_boundary.count_nonzero())
+        balls_per_real_point, _ = _count_members(self._index, generated, _ball_radii(samples, k))
+        recall = int(balls_per_real_point.count_nonzero()) / len(self.real)
+        return PrecisionRecall(precise / len(generated), recall, density, coverage)
 
-def _denoised(eigenvalues: Tensor) -> Tensor:
-    """Zero what is only rounding: a square root would magnify it."""
-    return eigenvalues * (eigenvalues > eigenvalues[-1] * torch.finfo(eigenvalues.dtype).eps)
+    @exact_math()
+    def feature_likelihood_divergence(self, generated: Tensor, seed: int = 0) -> FeatureLikelihood:
+        if self.heldout is None:
+            raise InputError("FLD needs held-out images")
+        if seed not in self._fld:
+            self._fld[seed] = FLDReference(self.real, self.heldout, seed, self.device)
+        return self._fld[seed].score(generated)
+
+    def inception_score(self, logits: Features, seed: int = 0) -> InceptionScore:
+        return inception_score(logits, seed=seed, device=self.device)
 
 
 def _ball_radii(points: Index, k: int) -> Tensor:
+    """Each point's distance to its k-th nearest neighbour. The search's first answer is the point itself."""
     return points.search(points.database, k + 1).distances[:, k]
 
 
-def _occupancy(points: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
-    """How many balls hold each point, and how many points each ball holds."""
-    per_point, per_ball = (
-        torch.zeros(len(each), dtype=torch.int64, device=points.device) for each in (points.database, centres)
-    )
+def _count_members(points: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+    """How many closed balls hold each point, and how many points each ball holds."""
+    per_point = torch.zeros(len(points.database), dtype=torch.int64, device=points.device)
+    per_ball = torch.zeros(len(centres), dtype=torch.int64, device=points.device)
 
     def count(balls: Tensor, members: Tensor) -> None:
         per_ball.index_add_(0, balls, torch.ones_like(balls))
@@ -114,21 +155,6 @@ def _occupancy(points: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, T
 
     points.visit_balls(centres, radii, count)
     return per_point, per_ball
-
-
-def _kernel(x: Tensor, y: Tensor) -> Tensor:
-    return inner_products(x, y.to(x.dtype)).div_(x.shape[1]).add_(1).pow_(3)
-
-
-def _sum_between(x: Tensor, y: Tensor) -> Tensor:
-    return torch.stack([_kernel(rows, y).sum(1).double().sum() for rows in x.split(1024)]).sum()
-
-
-def _sum_within(x: Tensor) -> Tensor:
-    """Over all pairs of different rows: twice the part above the diagonal."""
-    step = 1024 if x.is_cuda else 256
-    bands = [_kernel(x[at : at + step], x[at:]).triu_(1).sum(1).double().sum() for at in range(0, len(x), step)]
-    return 2 * torch.stack(bands).sum()
 
 
 def _prepare(generated: Features, real: Features, backend: str, device: Device) -> tuple[QualityReference, Tensor]:
@@ -152,16 +178,15 @@ def precision_recall(
 ) -> PrecisionRecall:
     """Precision and recall (Kynkäänniemi et al. 2019), with density and coverage (Naeem et al. 2020).
 
-    Each point has a closed ball that reaches its k-th nearest neighbour in its own set.
+    Each point has a ball that reaches its k-th nearest neighbour in its own set. As in their authors' code, the
+    balls are closed for precision and recall, and open for density and coverage.
 
     >>> points = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
-    >>> precision_recall(points[:50], real=points).precision
-    1.0
+    >>> precision_recall(points, real=points)
+    PrecisionRecall(precision=1.0, recall=1.0, density=1.0, coverage=1.0)
     """
     check_whole("k", k)
     reference, samples = _prepare(generated, real, backend, device)
-    check_count(len(samples), "generated", k + 1)
-    check_count(len(reference.real), "real", k + 1)
     return reference.precision_recall(samples, k)
 
 
@@ -182,5 +207,51 @@ def kernel_distance(
     """
     check_whole("subsets", subsets)
     check_whole("subset_size", subset_size, minimum=2)
+    check_whole("seed", seed, minimum=0)
     reference, samples = _prepare(generated, real, "auto", device)
     return reference.kernel_distance(samples, subsets, subset_size, seed)
+
+
+def feature_likelihood_divergence(
+    generated: Features, *, train: Features, heldout: Features, seed: int = 0, device: Device = None
+) -> FeatureLikelihood:
+    """FLD and its generalisation gap (Jiralerspong et al. 2023). Poor, narrow and copied samples all raise FLD.
+
+    FLD is defined on at most 10,000 samples. Of a larger set, `seed` chooses that many.
+
+    >>> train, heldout = torch.randn(2, 200, 16, generator=torch.Generator().manual_seed(0))
+    >>> copied = feature_likelihood_divergence(train + 0.01, train=train, heldout=heldout)
+    >>> copied.fld > 100, copied.gap < -100
+    (True, True)
+    """
+    check_whole("seed", seed, minimum=0)
+    chosen, (samples, real, unseen) = check_sets(device, 1, generated=generated, train=train, heldout=heldout)
+    return QualityReference(real, "auto", chosen, unseen).feature_likelihood_divergence(samples, seed)
+
+
+@exact_math()
+def inception_score(logits: Features, *, splits: int = SPLITS, seed: int = 0, device: Device = None) -> InceptionScore:
+    """exp(mean_x KL(p(y|x) ‖ p(y))) on a classifier's logits (n, classes) for the samples (Salimans et al. 2016).
+
+    The samples are shuffled, in case they are sorted by class, and the score is averaged over `splits` equal parts.
+
+    >>> certain = 100 * torch.eye(4).repeat(50, 1)
+    >>> round(inception_score(certain, splits=1).mean, 6)
+    4.0
+    """
+    check_whole("splits", splits)
+    check_whole("seed", seed, minimum=0)
+    # A part with a single sample would always score 1.
+    chosen, (checked,) = check_sets(device, 2 * splits, logits=logits)
+    count = len(checked)
+    order = torch.from_numpy(np.random.default_rng(seed).permutation(count)).to(checked.device)
+    scores = []
+    for split in range(splits):
+        rows = order[split * count // splits : (split + 1) * count // splits]
+        conditional = checked[rows].to(chosen, torch.float64).softmax(1)  # p(y|x): (rows, classes)
+        marginal = conditional.mean(0)  # p(y)
+        # The mean divergence equals the marginal's entropy less the mean conditional entropy.
+        divergence = torch.special.entr(marginal).sum() - torch.special.entr(conditional).sum(1).mean()
+        scores.append(divergence.exp())
+    std, mean = torch.std_mean(torch.stack(scores), correction=0)
+    return InceptionScore(float(mean), float(std))

@@ -17,15 +17,20 @@ class RankTest:
 def rank_test(first: Tensor, second: Tensor) -> RankTest:
     """Z_U = (U − mn/2) / σ, where U counts the pairs with first > second, and σ is corrected for ties."""
     m, n = len(first), len(second)
-    _, levels, ties = torch.cat([first, second]).unique(return_inverse=True, return_counts=True)
-    ranks = ties.cumsum(0) - (ties.double() - 1) / 2
-    rank_sum, tie_term = torch.stack([ranks[levels[:m]].sum(), (ties.double() ** 3 - ties).sum()]).tolist()
-    u = rank_sum - m * (m + 1) / 2
-    variance = m * n / 12 * (m + n + 1 - tie_term / ((m + n) * (m + n - 1)))
+    _, value_of, ties = torch.cat([first, second]).unique(return_inverse=True, return_counts=True)
+    ranks = ties.cumsum(0) - (ties.double() - 1) / 2  # equal values share the mean of their ranks
+    u = float(ranks[value_of[:m]].sum()) - m * (m + 1) / 2
+
+    tie_correction = float((ties.double() ** 3 - ties).sum()) / ((m + n) * (m + n - 1))
+    variance = m * n / 12 * (m + n + 1 - tie_correction)
     z = (u - m * n / 2) / math.sqrt(variance) if len(ties) > 1 else 0.0
-    probability, margin = u / (m * n), math.sqrt(math.log(2 / 0.05) * (m + n) / (2 * m * n))
+
+    # U/mn errs by more than t in one direction with probability at most exp(−2t²mn/(m + n)) (Meehan et al. 2020).
+    probability = u / (m * n)
+    margin = math.sqrt(math.log(2 / 0.05) * (m + n) / (2 * m * n))
     return RankTest(z, probability, (max(0.0, probability - margin), min(1.0, probability + margin)))
 
 
 def two_sided_pvalue(z: float) -> float:
+    """Of a standard normal z."""
     return math.erfc(abs(z) / math.sqrt(2))
