@@ -4,10 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 
+import gpucopy
 from gpucopy.bench.data import Data
+from gpucopy.bench.resampling import disjoint_draws, jackknife_sets, select_rows
+from gpucopy.bench.summary import Measurement, Outcome, summarise
 from gpucopy.cli import main
+from gpucopy.embedding.details import Details
+from gpucopy.embedding.embedded import Embedded
 from gpucopy.settings import Settings
+from gpucopy.stats.intervals import difference_interval, mean_interval
+from gpucopy.stats.quality import QualityReference
 from tests.images import scenes, write_folder
 
 
@@ -110,3 +119,105 @@ def test_train_and_unseen_images_do_not_overlap(form):
     data = Data(form(images), None, 40, None, "pixels", Settings(), unseen_size=50)
     assert np.array_equal(data.train, images[:40]) and np.array_equal(data.unseen, images[40:90])
     assert len(data.reference.train) == 40
+
+
+def compare(folder, *options, metrics="frechet_distance, kernel_distance, precision_recall, ct", second="second.npy"):
+    """Two ready sets of features, of which the second is shifted. Returns benchmark.json."""
+    rng = np.random.default_rng(0)
+    for name, count, shift in ("train", 300, 0), ("heldout", 150, 0), ("first", 200, 0), ("second", 200, 1):
+        np.save(folder / f"{name}.npy", rng.standard_normal((count, 6)) + shift)
+    (folder / "study.yaml").write_text(f"""
+train: {folder / "train.npy"}
+heldout: {folder / "heldout.npy"}
+cells: 1
+metrics: [{metrics}]
+plots: [frechet_distance]
+generators: [{{name: first, samples: {folder / "first.npy"}}}, {{name: second, samples: {folder / second}}}]
+""")
+    assert main(["benchmark", "--config", str(folder / "study.yaml"), "--out", str(folder), *options]) == 0
+    return json.loads((folder / "benchmark.json").read_text())
+
+
+def test_ready_sets_get_intervals_and_differences(tmp_path, capsys):
+    stored = compare(tmp_path, metrics="frechet_distance, precision_recall, ct, fld")
+    means = {(mean["generator"], mean["name"]): mean for mean in stored["means"]}
+    for mean in means.values():
+        low, high = mean["interval"]
+        assert low <= mean["mean"] <= high and low < high
+        assert (mean["draws"], mean["samples"], mean["std"]) == (1, 200, 0)
+    whole = gpucopy.frechet_distance(np.load(tmp_path / "first.npy"), real=np.load(tmp_path / "train.npy"))
+    assert means["first", "frechet_distance"]["mean"] == whole
+
+    differences = {each["name"]: each for each in stored["differences"]}
+    assert {(each["generator"], each["baseline"]) for each in differences.values()} == {("second", "first")}
+    low, high = differences["frechet_distance"]["interval"]
+    assert 0 < low < 6 < high  # a shift of 1 in each of six dimensions
+    assert differences["fld"]["interval"][0] > 0
+    page = (tmp_path / "index.html").read_text()
+    assert "Fréchet distance (given features)" in page and "<strong>" in page and "±" not in page
+    assert "second minus first" in capsys.readouterr().out
+
+
+def test_ready_sets_honour_num_samples(tmp_path):
+    np.save(tmp_path / "few.npy", np.random.default_rng(1).standard_normal((25, 6)))
+    stored = compare(tmp_path, "--num-samples", "90", metrics="frechet_distance", second="few.npy")
+    assert [(mean["draws"], mean["samples"]) for mean in stored["means"]] == [(2, 90), (1, 25)]
+    assert stored["means"][0]["std"] > 0
+    used, unequal, too_few = stored["notes"]
+    assert "180 of its 200" in used and "set num_samples to 25" in unequal and "too high on sets this small" in too_few
+
+
+def test_a_metric_that_lacks_heldout_data_is_refused_before_any_work(tmp_path, capsys):
+    (tmp_path / "study.yaml").write_text("{train: missing, metrics: [fld], generators: [{kind: unseen}]}")
+    assert main(["benchmark", "--config", str(tmp_path / "study.yaml"), "--out", str(tmp_path)]) == 2
+    assert "fld needs heldout" in capsys.readouterr().err
+
+
+def numbered(count):
+    return Embedded(torch.arange(count)[:, None].float(), None, str)
+
+
+def test_resampling_repeats_no_sample():
+    rng = np.random.default_rng(0)
+    draws = disjoint_draws(numbered(100), 30, 5, rng)
+    assert [len(draw) for draw in draws] == [30, 30, 30]
+    assert len(torch.cat([draw.features for draw in draws]).unique()) == 90
+    kept = torch.cat([each.features for each in jackknife_sets(draws[0], rng)])
+    assert kept.unique(return_counts=True)[1].tolist() == [9] * 30
+
+
+def test_selected_rows_keep_their_names_and_details():
+    sizes = torch.tensor([[64, 64], [8, 8], [64, 64], [64, 64]], dtype=torch.int32)
+    details = Details(sizes, luminance=torch.tensor([0, 2, 3]))
+    images = Embedded(torch.arange(4.0)[:, None], None, str, positions=[0, 1, 5, 6], details=details)
+    chosen = select_rows(images, np.array([1, 3]))
+    assert (chosen.features.tolist(), chosen.details.luminance.tolist()) == ([[1], [3]], [3])
+    assert [chosen.name(row) for row in range(2)] == ["1", "6"]
+
+
+def test_the_interval_over_seeds_is_students():
+    values = [1.0, 2.5, 2.0, 4.0]
+    assert mean_interval(values) == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
+    assert mean_interval([1.0]) is None
+
+
+def test_no_copy_found_still_leaves_an_interval():
+    measurement = Measurement("model", {}, 0, "copy_rate", "copy_rate", 0.0, 0.0)
+    outcome = Outcome("model", {}, [measurement], [1000], jackknifed=[{"copy_rate": 0.0}] * 10)
+    assert summarise([outcome]).means[0].interval == pytest.approx((0, 1 - 0.025 ** (1 / 1000)))
+
+
+def test_jackknife_intervals_cover_the_mean_and_the_difference():
+    """On the Fréchet distance, whose mean at 60 samples is far above its limit of zero."""
+    rng = np.random.default_rng(0)
+    quality = QualityReference(torch.from_numpy(rng.standard_normal((500, 8))), "auto", torch.device("cpu"))
+    values, intervals = [], []
+    for _ in range(120):
+        samples = Embedded(torch.from_numpy(rng.standard_normal((60, 8))), None, str)
+        values.append(quality.frechet_distance(samples.features))
+        jackknifed = [quality.frechet_distance(each.features) for each in jackknife_sets(samples, rng)]
+        intervals.append(mean_interval(values[-1:], jackknifed))
+    assert np.mean([low < np.mean(values) < high for low, high in intervals]) >= 0.9
+    assert np.mean([high - low for low, high in intervals]) < 2 * (2 * 1.96 * np.std(values))
+    pairs = [difference_interval(values[n], intervals[n], values[n + 1], intervals[n + 1]) for n in range(0, 120, 2)]
+    assert np.mean([low < 0 < high for low, high in pairs]) >= 0.9

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,34 @@ from gpucopy.embedding.opening import open_role
 from gpucopy.errors import InputError
 from gpucopy.evaluation.reference import Reference
 from gpucopy.resize import frame
+from gpucopy.search import Index
 from gpucopy.settings import Settings
 from gpucopy.sources.opening import open_source
 from gpucopy.sources.reader import Reader
+from gpucopy.stats.ct import CTReference
 from gpucopy.stats.kmeans import assign, fit_centres
+from gpucopy.stats.quality import QualityReference
+
+BUILT_IN_TRAIN, BUILT_IN_HELDOUT = 500, 250  # the default sizes of built-in data
+UNSEEN_MOONS = 400_000
+
+
+def is_built_in(train: Any) -> bool:
+    return isinstance(train, str) and train.startswith(("moons:", "tiles:"))
+
+
+def _built_in_pool(name: str, real_size: int, seed: int) -> np.ndarray:
+    """Points or images for the held-out, training and unseen sets together."""
+    kind, _, argument = name.partition(":")
+    try:
+        number = float(argument)
+    except ValueError as error:
+        raise InputError(f"built-in data is named like moons:0.1 or tiles:20, not {name!r}") from error
+    if kind == "moons":
+        return two_moons(real_size + UNSEEN_MOONS, number, np.random.default_rng(seed))
+    from gpucopy.bench.tiles import photo_tiles
+
+    return photo_tiles(int(number))
 
 
 def read_all(source: Any, role: str, settings: Settings, rows: slice = slice(None)) -> np.ndarray:
@@ -35,6 +60,7 @@ def read_all(source: Any, role: str, settings: Settings, rows: slice = slice(Non
 
 
 def as_source(samples: Any) -> Any:
+    """`read_all` keeps images of several sizes in an array of objects, which a reader takes as a list."""
     return list(samples) if getattr(samples, "dtype", None) == np.dtype(object) else samples
 
 
@@ -51,27 +77,20 @@ class Data:
         settings: Settings,
         unseen_size: int | None = None,
     ) -> None:
-        if isinstance(train, str) and train.startswith(("moons:", "tiles:")):
-            kind, _, argument = train.partition(":")
-            train_size, heldout_size = train_size or 500, heldout_size or 250
-            if kind == "moons":
-                pool = two_moons(
-                    train_size + heldout_size + 400_000, float(argument), np.random.default_rng(settings.seed)
-                )
-            else:
-                from gpucopy.bench.tiles import photo_tiles
-
-                pool = photo_tiles(int(argument))
+        if is_built_in(train):
+            train_size, heldout_size = train_size or BUILT_IN_TRAIN, heldout_size or BUILT_IN_HELDOUT
+            pool = _built_in_pool(train, train_size + heldout_size, settings.seed)
             heldout, train = pool[:heldout_size], pool[heldout_size:]
         self._source, self._heldout, self.settings = train, heldout, settings
         self._train_size, self._heldout_size, self._unseen_size = train_size, heldout_size, unseen_size
         self._memory: dict[Any, Any] = {}
-        self.reference = Reference(
-            train=self._as_framed(self.train, "train") if train_size else train,
-            heldout=self._as_framed(self.heldout, "heldout") if heldout is not None and heldout_size else heldout,
-            backbone=backbone,
-            **vars(settings),
-        )
+
+        # A set that is not cut goes to the reference as it was given, so that its features can come from the cache.
+        if train_size:
+            train = self._as_framed(self.train, "train")
+        if heldout is not None and heldout_size:
+            heldout = self._as_framed(self.heldout, "heldout")
+        self.reference = Reference(train=train, heldout=heldout, backbone=backbone, **vars(settings))
 
     def _as_framed(self, images: Any, role: str) -> Reader | Embedded:
         """Opened so that the reference does not resize and crop them a second time."""
@@ -89,8 +108,9 @@ class Data:
 
     @property
     def _unseen_rows(self) -> slice:
-        start = self._train_size or sys.maxsize
-        return slice(start, start + self._unseen_size if self._unseen_size else None)
+        start = self._train_size or sys.maxsize  # without train_size, every image is trained on
+        stop = start + self._unseen_size if self._unseen_size else None
+        return slice(start, stop)
 
     @functools.cached_property
     def unseen(self) -> np.ndarray:
@@ -103,20 +123,41 @@ class Data:
     @functools.cached_property
     def unseen_labels(self) -> np.ndarray:
         """The data set's classes; where it has none, ten k-means clusters."""
-        labels = getattr(getattr(open_source(self._source, "train"), "dataset", None), "targets", None)
+        dataset = getattr(open_source(self._source, "train"), "dataset", None)
+        labels = getattr(dataset, "targets", None)
         if isinstance(self._source, str) and self._source.endswith(".npz"):
             with np.load(self._source) as archive:
                 labels = archive.get("arr_1")
         if labels is not None:
             return np.asarray(labels)[self._unseen_rows]
-        return assign(self.unseen_features, fit_centres(self.unseen_features, 10, seed=0)).cpu().numpy()
+        centres = fit_centres(self.unseen_features, 10, seed=0)
+        return assign(self.unseen_features, centres).cpu().numpy()
 
     @functools.cached_property
     def unseen_features(self) -> torch.Tensor:
         return self.reference.embed(as_source(self.unseen)).features
 
-    def remember(self, key: Any, make: Any) -> Any:
-        """Keeps what all draws share, such as a fitted model."""
+    @functools.cached_property
+    def index(self) -> Index:
+        """Of the training features."""
+        return Index(self.reference.train.features, self.settings.backend, self.reference.device)
+
+    @functools.cached_property
+    def ct(self) -> CTReference:
+        reference, settings = self.reference, self.settings
+        if reference.heldout is None:
+            raise InputError("this metric needs heldout data")
+        options = settings.cells, settings.pca_dim, settings.seed, settings.backend
+        return CTReference(reference.train.features, reference.heldout.features, *options, reference.device)
+
+    @functools.cached_property
+    def quality(self) -> QualityReference:
+        reference = self.reference
+        heldout = reference.heldout.features if reference.heldout else None
+        return QualityReference(reference.train.features, self.settings.backend, reference.device, heldout)
+
+    def remember(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Keep what all draws share, such as a fitted model."""
         if key not in self._memory:
             self._memory[key] = make()
         return self._memory[key]

@@ -1,4 +1,7 @@
-"""The metrics that a benchmark can ask for. Each maps a trial to named values; a `detects` value is 0 or 1."""
+"""The metrics that a benchmark can ask for. Each maps a trial to named values.
+
+A value whose name ends in `_detects` is 1 if a test reports copying, and otherwise 0.
+"""
 
 import dataclasses
 import functools
@@ -12,19 +15,21 @@ from torch import Tensor
 from gpucopy.bench.data import Data
 from gpucopy.bench.generators import Draw
 from gpucopy.embedding.embedded import Embedded
-from gpucopy.errors import InputError
 from gpucopy.evaluation.assemble import RealSide
 from gpucopy.hardware import exact_math
 from gpucopy.search import Index
 from gpucopy.stats import balls, baselines
-from gpucopy.stats.ct import Z_ONE_SIDED, CTReference, CTResult
+from gpucopy.stats.ct import Z_ONE_SIDED, CTResult
 
 Values = dict[str, float]
-LIKELIHOOD_POINTS = 2000
+LIKELIHOOD_POINTS = 2000  # of each real set
+CLUSTERS = 20  # for the tests that compare histograms
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One draw of samples, with the real data to judge it by."""
+
     data: Data
     draw: Draw
     samples: Embedded
@@ -34,21 +39,15 @@ class Trial:
     def real(self) -> RealSide:
         return self.data.reference.real_side
 
-    @property
-    def ct(self) -> CTReference:
-        if self.real.ct is None:
-            raise InputError("this metric needs heldout data")
-        return self.real.ct
+    @functools.cached_property
+    def ct_result(self) -> CTResult:
+        return self.data.ct.test(self.samples.features)
 
     @functools.cached_property
     @exact_math()
     def projected(self) -> Tensor:
         """The samples in C_T's space, where Meehan et al. run their baselines too."""
-        return self.ct.project(self.samples.features)
-
-    @property
-    def index(self) -> Index:
-        return self.data.remember("index", lambda: Index(self.real.train.features, device=self.real.device))
+        return self.data.ct.project(self.samples.features)
 
 
 def copy_rate(trial: Trial) -> Values:
@@ -63,95 +62,114 @@ def copy_rate(trial: Trial) -> Values:
 
 
 def _ct_values(name: str, result: CTResult) -> Values:
-    return {name: result.statistic, f"{name}_detects": float(result.statistic < 0 and result.pvalue / 2 < 0.05)}
+    one_sided_pvalue = result.pvalue / 2
+    detects = result.statistic < 0 and one_sided_pvalue < 0.05
+    return {name: result.statistic, f"{name}_detects": float(detects)}
 
 
 def ct(trial: Trial) -> Values:
-    return _ct_values("ct", trial.ct.test(trial.samples.features))
+    return _ct_values("ct", trial.ct_result)
 
 
 def modified_ct(trial: Trial) -> Values:
-    return _ct_values("modified_ct", trial.ct.modified_test(trial.samples.features))
+    return _ct_values("modified_ct", trial.data.ct.modified_test(trial.samples.features))
 
 
 def cell_z(trial: Trial) -> Values:
-    cells = trial.ct.test(trial.samples.features).cells
+    cells = trial.ct_result.cells
     return {f"cell_z/{number}": cell.z_u for number, cell in enumerate(cells) if cell.z_u is not None}
 
 
 @exact_math()
 def data_copy_detect(trial: Trial) -> Values:
-    gamma = 0.5 / len(trial.ct.train)
+    """One half of the samples finds the balls, and the other measures the share that falls in them."""
+    train, device = trial.data.ct.train, trial.data.reference.device
+    gamma = 0.5 / len(train)
 
-    def estimate() -> balls.Balls:
-        index = Index(trial.ct.train)
-        return balls.Balls(index, max(1, round(balls.intrinsic_dimension(index, 0))), balls.NEIGHBOURHOOD, gamma)
+    def measure_training_set() -> balls.Balls:
+        index = Index(train, device=device)
+        dimension = max(1, round(balls.intrinsic_dimension(index, 0)))
+        return balls.Balls(index, dimension, balls.NEIGHBOURHOOD, gamma)
 
-    masses, (first, second) = (
-        trial.data.remember("balls", estimate),
-        map(Index, balls.halves(trial.projected, trial.seed)),
-    )
-    (radii,) = masses.radii(first, [(balls.LAMBDA, gamma)])
-    return {"data_copy_detect": float(masses.covered(second, radii).double().mean())}
+    training_balls = trial.data.remember("balls", measure_training_set)
+    first, second = (Index(half, device=device) for half in balls.halves(trial.projected, trial.seed))
+    (radii,) = training_balls.radii(first, [(balls.LAMBDA, gamma)])
+    return {"data_copy_detect": float(training_balls.covered(second, radii).double().mean())}
 
 
 def frechet_distance(trial: Trial) -> Values:
-    return {"frechet_distance": trial.real.quality.frechet_distance(trial.samples.features)}
+    return {"frechet_distance": trial.data.quality.frechet_distance(trial.samples.features)}
 
 
 def kernel_distance(trial: Trial) -> Values:
-    return {"kernel_distance": trial.real.quality.kernel_distance(trial.samples.features, seed=trial.seed).mean}
+    return {"kernel_distance": trial.data.quality.kernel_distance(trial.samples.features, seed=trial.seed).mean}
 
 
 def precision_recall(trial: Trial) -> Values:
-    return dataclasses.asdict(trial.real.quality.precision_recall(trial.samples.features))
+    return dataclasses.asdict(trial.data.quality.precision_recall(trial.samples.features))
+
+
+def fld(trial: Trial) -> Values:
+    # The study's seed, not the draw's, so that all draws share one baseline.
+    seed = trial.data.settings.seed
+    return trial.data.quality.feature_likelihood_divergence(trial.samples.features, seed).by_name()
 
 
 def two_sample_nn(trial: Trial) -> Values:
-    generated, train = baselines.two_sample_accuracy(trial.projected, trial.ct.train, trial.seed)
-    # Mutual nearest neighbours up to double the binomial variance of the 2n outcomes.
-    z = ((generated + train) / 2 - 0.5) * 2 * math.sqrt(min(len(trial.samples), len(trial.ct.train)))
-    return {"nn_accuracy_generated": generated, "nn_accuracy_train": train, "nn_detects": float(z < -Z_ONE_SIDED)}
+    train = trial.data.ct.train
+    on_generated, on_train = baselines.two_sample_accuracy(trial.projected, train, trial.seed)
+    accuracy = (on_generated + on_train) / 2
+    # The 2n outcomes would have a variance of 1 / 8n if they were independent. Mutual neighbours at most double it.
+    standard_error = math.sqrt(1 / (4 * min(len(trial.samples), len(train))))
+    detects = (accuracy - 0.5) / standard_error < -Z_ONE_SIDED
+    return {"nn_accuracy_generated": on_generated, "nn_accuracy_train": on_train, "nn_detects": float(detects)}
 
 
 def binning(trial: Trial) -> Values:
-    return {"bins_differing": baselines.binning(trial.projected, trial.ct.train, 20, trial.seed)}
+    return {"bins_differing": baselines.binning(trial.projected, trial.data.ct.train, CLUSTERS, trial.seed)}
 
 
 def precision_recall_curve(trial: Trial) -> Values:
-    curve = baselines.precision_recall_curve(trial.projected, trial.ct.train, 20, trial.seed)
+    curve = baselines.precision_recall_curve(trial.projected, trial.data.ct.train, CLUSTERS, trial.seed)
     return {"prd_precision": baselines.best_f_score(*curve, 1 / 8), "prd_recall": baselines.best_f_score(*curve, 8)}
 
 
 def relative_mmd(trial: Trial) -> Values:
-    z = baselines.relative_mmd_z(trial.projected, trial.ct.train, trial.ct.heldout, trial.seed)
+    z = baselines.relative_mmd_z(trial.projected, trial.data.ct.train, trial.data.ct.heldout, trial.seed)
     return {"mmd_z": z, "mmd_detects": float(z < -Z_ONE_SIDED)}
 
 
 def likelihood_gap(trial: Trial) -> Values:
-    if trial.draw.log_likelihood is None or trial.data.heldout is None:
+    log_likelihood = trial.draw.log_likelihood
+    if log_likelihood is None or trial.data.heldout is None:
         return {}
-    train, heldout = (
-        trial.draw.log_likelihood(each[:LIKELIHOOD_POINTS]) for each in (trial.data.train, trial.data.heldout)
-    )
-    return {"likelihood_gap": train - heldout, "heldout_likelihood": heldout}
+    on_train = log_likelihood(trial.data.train[:LIKELIHOOD_POINTS])
+    on_heldout = log_likelihood(trial.data.heldout[:LIKELIHOOD_POINTS])
+    return {"likelihood_gap": on_train - on_heldout, "heldout_likelihood": on_heldout}
 
 
 def auth_pct(trial: Trial) -> Values:
-    spacing = trial.data.remember("spacing", lambda: trial.index.search_others(None, 1).distances[:, 0])
-    return {"auth_pct": baselines.authentic_percent(trial.samples.features, trial.index, spacing)}
+    index = trial.data.index
+    spacing = trial.data.remember("spacing", lambda: index.search_others(None, 1).distances[:, 0])
+    return {"auth_pct": baselines.authentic_percent(trial.samples.features, index, spacing)}
 
 
 def nearest_ratio(trial: Trial) -> Values:
-    return {"nearest_ratio": baselines.nearest_ratio_share(trial.samples.features, trial.index)}
+    return {"nearest_ratio": baselines.nearest_ratio_share(trial.samples.features, trial.data.index)}
 
 
-METRICS: dict[str, Callable[[Trial], Values]] = {
-    metric.__name__: metric
-    for group in (
-        (copy_rate, ct, modified_ct, cell_z, data_copy_detect),
-        (frechet_distance, kernel_distance, precision_recall),
-        (two_sample_nn, binning, precision_recall_curve, relative_mmd, likelihood_gap, auth_pct, nearest_ratio),
-    )
-    for metric in group
-}
+_WITH_HELDOUT = (
+    ct,
+    modified_ct,
+    cell_z,
+    fld,
+    data_copy_detect,
+    two_sample_nn,
+    binning,
+    precision_recall_curve,
+    relative_mmd,
+)
+_OTHERS = (copy_rate, frechet_distance, kernel_distance, precision_recall, likelihood_gap, auth_pct, nearest_ratio)
+
+METRICS: dict[str, Callable[[Trial], Values]] = {metric.__name__: metric for metric in _OTHERS + _WITH_HELDOUT}
+NEED_HELDOUT = {metric.__name__ for metric in _WITH_HELDOUT}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+DEFAULT_NUM_SAMPLES = 1000  # in a draw from a function
+
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
@@ -15,8 +17,8 @@ class Study:
         train_size: Train on the first so many. The rest serve as unseen real images.
         unseen_size: Use only so many of those.
         heldout_size: Use the first so many held-out images.
-        num_samples: Samples per draw, unless a generator sets or sweeps its own.
-        seeds: Draws from each generator.
+        num_samples: Samples in a draw, unless a generator sets its own. By default 1,000, or all of a ready set.
+        seeds: Draws from each generator. A ready set gives fewer if it runs out of samples.
         generators: Each has a name, and samples or a kind with args and a sweep. See docs/benchmarking.md.
         metrics: The metrics to compute.
         plots: The values to plot. By default all.
@@ -30,7 +32,7 @@ class Study:
     train_size: int | None = None
     unseen_size: int | None = None
     heldout_size: int | None = None
-    num_samples: int = 1000
+    num_samples: int | None = None
     seeds: int = 3
     generators: list[dict[str, Any]]
     metrics: list[str] = field(default_factory=lambda: ["copy_rate", "ct", "frechet_distance", "precision_recall"])

@@ -16,13 +16,17 @@ def _layers(inputs: int, width: int, outputs: int) -> nn.Module:
 class VAE(nn.Module):
     def __init__(self, pixels: int, latent: int) -> None:
         super().__init__()
-        self.encoder, self.decoder = _layers(pixels, 10 * latent, 2 * latent), _layers(latent, 10 * latent, pixels)
+        width = 10 * latent
+        self.encoder = _layers(pixels, width, 2 * latent)  # a mean and a log-variance for each latent dimension
+        self.decoder = _layers(latent, width, pixels)
 
     def elbo(self, images: Tensor) -> Tensor:
+        """The mean over images (n, pixels) of log p(x|z) − KL(q(z|x) ‖ N(0, I)) (Kingma and Welling 2014)."""
         mean, log_variance = self.encoder(images).chunk(2, 1)
-        logits = self.decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        codes = mean + torch.randn_like(mean) * (log_variance / 2).exp()
+        log_likelihood = -binary_cross_entropy_with_logits(self.decoder(codes), images, reduction="sum")
         divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
-        return -(binary_cross_entropy_with_logits(logits, images, reduction="sum") + divergence) / len(images)
+        return (log_likelihood - divergence) / len(images)
 
 
 def train_vae(images: Tensor, latent: int, epochs: int) -> VAE:

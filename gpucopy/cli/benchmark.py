@@ -14,6 +14,6 @@ def benchmark(options: Options) -> int:
             raise InputError(f"when_quick sets {unknown.pop()!r}, which is not an option")
         options = options | options["when_quick"]
     out = writable(options["out"])
-    run_study(take(Study, options), options["backbone"], take(Settings, options), out)
-    say(f"Open {out / 'index.html'} to see the plots.")
+    results = run_study(take(Study, options), options["backbone"], take(Settings, options), out)
+    say(f"{results}\nOpen {out / 'index.html'} to see the plots.".lstrip("\n"))
     return 0
