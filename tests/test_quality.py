@@ -108,6 +108,13 @@ def test_fld_is_the_same_when_distances_are_not_kept(device, monkeypatch):
         assert feature_likelihood_divergence(generated, train=train, heldout=heldout, device=device) == expected
 
 
+@pytest.mark.parametrize("samples", [1, 100])
+def test_fld_of_nothing_but_copies_is_huge_and_finite(samples, device):
+    train, heldout = sets(2, 300, 32)[1].split([200, 100])
+    result = feature_likelihood_divergence(train[:samples], train=train, heldout=heldout, device=device)
+    assert 1000 < result.fld < np.inf
+
+
 def test_fld_leaves_out_features_that_never_vary(device):
     points = sets(2, 300, 8)[1]
     padded = torch.cat([points, torch.full((300, 2), 0.1)], 1)

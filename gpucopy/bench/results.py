@@ -6,7 +6,7 @@ from typing import Any
 
 from gpucopy.bench.options import Study
 from gpucopy.bench.plots import plot_means, point_label
-from gpucopy.bench.summary import Measurement, Outcome, grouped, summarise
+from gpucopy.bench.summary import YES_OR_NO, Measurement, Outcome, grouped, summarise
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.report import page
 from gpucopy.stats.frechet import frechet_name, frechet_warning
@@ -90,7 +90,7 @@ class Results:
         for title, group in grouped(figures, lambda figure: figure[0]).items():
             lines.append(f"{title}, with 95% intervals:")
             for _, name, value, interval in group:
-                if name in self.headings:
+                if name in self.headings and not name.endswith(YES_OR_NO):
                     lines.append(f"  {self.headings[name]:<{width}}  {value:.4g} ({interval_text(interval)})")
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 

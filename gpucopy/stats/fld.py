@@ -8,8 +8,9 @@ With NLL(X) for the mean of −log p(x) / d over a set X:
     gap = 100 (NLL(train) − NLL(held-out))
 """
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -112,19 +113,16 @@ class FLDReference:
         log_weights[-1] = 0
 
         batches = train_rows.split(BATCH_SIZE)
-        size = 4 * len(train_rows) * len(with_background)
-        keep = size <= MAX_KEPT_BYTES and fits_on(self.device, size)
-        kept: dict[int, list[Tensor]] = {}
 
-        def distances(batch: int) -> list[Tensor]:
-            blocks = kept.get(batch)
-            if blocks is None:
-                blocks = list(self._distances(self.train, batches[batch], with_background))
-                for block in blocks:
-                    block[:, -1] *= BACKGROUND_SHRINK**2
-                if keep:
-                    kept[batch] = blocks
-            return blocks
+        def measure(batch: int) -> Iterator[Tensor]:
+            for block in self._distances(self.train, batches[batch], with_background):
+                block[:, -1] *= BACKGROUND_SHRINK**2
+                yield block
+
+        size = 4 * len(train_rows) * len(with_background)
+        distances: Callable[[int], Iterable[Tensor]] = measure
+        if size <= MAX_KEPT_BYTES and fits_on(self.device, size):
+            distances = functools.cache(lambda batch: list(measure(batch)))
 
         def distances_to_centres() -> Iterator[Tensor]:
             return (block[:, :-1] for batch in range(len(batches)) for block in distances(batch))
@@ -136,19 +134,9 @@ class FLDReference:
         log_variances = torch.zeros_like(log_weights)
         log_variances[:-1] = ((nearest.double() + START_OFFSET) / dimensions).log()
 
-        optimiser = torch.optim.Adam([log_variances], lr=LEARNING_RATE)
-        losses: list[float] = []
-        while not _has_converged(losses):
-            epoch_loss = log_variances.new_zeros(())
-            for batch in range(len(batches)):
-                loss, log_variances.grad = _loss_and_gradient(distances(batch), log_variances, log_weights, dimensions)
-                optimiser.step()
-                log_variances.clamp_(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
-                epoch_loss += loss / len(batches)
-            losses.append(float(epoch_loss))
-
+        epochs = _optimise(log_variances, log_weights, distances, len(batches), dimensions)
         train_nll = _nll(distances_to_centres(), log_variances[:-1], dimensions)
-        return Mixture(centres, log_variances[:-1], train_nll, len(losses))
+        return Mixture(centres, log_variances[:-1], train_nll, epochs)
 
     def _standardised(self, points: Tensor, rows: Tensor) -> Tensor:
         chosen = points[rows.to(points.device)].to(self.device)
@@ -170,6 +158,27 @@ class FLDReference:
                 exact = pair_distances(block, centres, affected[pairs], columns)
                 distances[affected[pairs], columns] = exact.square().float()
             yield distances
+
+
+def _optimise(
+    log_variances: Tensor,
+    log_weights: Tensor,
+    distances: Callable[[int], Iterable[Tensor]],
+    batches: int,
+    dimensions: int,
+) -> int:
+    """Minimise the NLL by changing `log_variances` in place. Returns the number of epochs that it took."""
+    optimiser = torch.optim.Adam([log_variances], lr=LEARNING_RATE)
+    losses: list[float] = []
+    while not _has_converged(losses):
+        epoch_loss = log_variances.new_zeros(())
+        for batch in range(batches):
+            loss, log_variances.grad = _loss_and_gradient(distances(batch), log_variances, log_weights, dimensions)
+            optimiser.step()
+            log_variances.clamp_(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
+            epoch_loss += loss / batches
+        losses.append(float(epoch_loss))
+    return len(losses)
 
 
 def _has_converged(losses: list[float]) -> bool:
@@ -210,21 +219,22 @@ def _nll(blocks: Iterable[Tensor], log_variances: Tensor, dimensions: int) -> fl
 
 
 def _loss_and_gradient(
-    blocks: list[Tensor], log_variances: Tensor, log_weights: Tensor, dimensions: int
+    blocks: Iterable[Tensor], log_variances: Tensor, log_weights: Tensor, dimensions: int
 ) -> tuple[Tensor, Tensor]:
     """A batch's NLL and its gradient, in one pass and without autograd's (n, m) intermediates.
 
     With r_ij for component j's share of point i's density, ∂NLL/∂log σ_j² = Σ_i r_ij (d − D_ij / σ_j²) / (2nd).
     """
-    log_likelihood = log_variances.new_zeros(())
+    log_likelihood, count = log_variances.new_zeros(()), 0
     shares = torch.zeros_like(log_variances)  # Σ_i r_ij
     weighted_distances = torch.zeros_like(log_variances)  # Σ_i r_ij D_ij
     for distances, relative, log_largest in _densities(blocks, log_variances, log_weights, dimensions):
         totals = relative.sum(1)
         log_likelihood += (log_largest + totals.log()).sum()
+        count += len(totals)
         normalisers = totals.reciprocal()
         shares += normalisers @ relative
         weighted_distances += normalisers @ relative.mul_(distances)
-    scale = sum(map(len, blocks)) * dimensions
+    scale = count * dimensions
     gradient = (dimensions * shares - weighted_distances / log_variances.exp()) / (2 * scale)
     return -log_likelihood / scale, gradient
