@@ -14,6 +14,8 @@ CAPTION_COLUMNS = ("prompt", "prompts", "caption", "captions", "text")
 CLASS_COLUMNS = ("label", "labels", "class", "class_label", "category", "group")
 LABEL_COLUMNS = (*CAPTION_COLUMNS, *CLASS_COLUMNS)
 NAME_COLUMNS = ("file_name", "filename", "file", "path", "image")
+LABEL_SUFFIXES = (".txt", "", ".csv", ".tsv", ".jsonl")
+METADATA_FILES = ("metadata.jsonl", "metadata.csv")  # as in a Hugging Face image folder
 
 Record = dict[str, Any]
 
@@ -25,19 +27,23 @@ class Entry(NamedTuple):
 
 def read_entries(path: Path, label_columns: Sequence[str] = LABEL_COLUMNS) -> list[Entry]:
     """The file's entries in order; at least one. A blank line inside a text file is an empty label."""
-    suffix = path.suffix.lower()
-    if suffix in (".txt", ""):
+    if path.suffix.lower() in (".txt", ""):
         lines = read_text(path).rstrip().split("\n")
         entries = [Entry(None, line.strip()) for line in lines]
-    elif suffix in (".csv", ".tsv"):
-        entries = _entries(_csv_records(path), path, label_columns)
-    elif suffix == ".jsonl":
-        entries = _entries(_json_records(path), path, label_columns)
     else:
-        raise InputError(f"{path} must be a .txt, .csv, .tsv or .jsonl file")
+        entries = _entries(read_records(path), path, label_columns)
     if not any(entry.label for entry in entries):
         raise InputError(f"{path} holds no prompts or labels")
     return entries
+
+
+def read_records(path: Path) -> dict[int, Record]:
+    """The rows of a CSV or JSON Lines file, by their line numbers. Blank rows are left out."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _csv_records(path)
+    if path.suffix.lower() == ".jsonl":
+        return _json_records(path)
+    raise InputError(f"{path} must be a .txt, .csv, .tsv or .jsonl file")
 
 
 def read_text(path: Path) -> str:
@@ -65,7 +71,6 @@ def as_label(value: Any, where: str) -> str:
 
 
 def _entries(records: dict[int, Record], path: Path, label_columns: Sequence[str]) -> list[Entry]:
-    """`records` are keyed by their line numbers."""
     if not records:
         return []
     columns = list(next(iter(records.values())))

@@ -9,13 +9,20 @@ from torch.utils.data import Subset
 
 from gpucopy.errors import InputError
 from gpucopy.randomness import seeded
-from gpucopy.sources.label_files import LABEL_COLUMNS, Entry, as_label, choose_column, read_entries, read_text
+from gpucopy.sources.label_files import (
+    LABEL_COLUMNS,
+    METADATA_FILES,
+    Entry,
+    as_label,
+    choose_column,
+    read_entries,
+    read_text,
+)
 from gpucopy.sources.objects import Items
 from gpucopy.sources.opening import is_container_name
 from gpucopy.sources.source import Source
 from gpucopy.storage import PathLike
 
-METADATA_FILES = ("metadata.jsonl", "metadata.csv")  # as in a Hugging Face image folder
 CAPTION_SUFFIXES = (".txt", ".caption")  # as kohya's scripts read them
 
 
