@@ -4,6 +4,7 @@ from .embedding.pipeline import embed as embed
 from .errors import GpucopyError as GpucopyError
 from .evaluation.reference import Reference as Reference
 from .evaluation.reference import evaluate as evaluate
+from .metric import MemorizationMetric as MemorizationMetric
 from .report.result import Report as Report
 from .search import knn as knn
 from .settings import Settings as Settings

@@ -6,7 +6,6 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,21 +17,21 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gpucopy import distributed
 from gpucopy.errors import InputError
-from gpucopy.evaluation.reference import Reference
-from gpucopy.evaluation.sampling import DivergedError, NotFiniteError, Sampler, resolve_sample
 from gpucopy.hardware import exact_math
+from gpucopy.monitor.batches import Batch, DivergedError, NotFiniteError, join_batches
+from gpucopy.monitor.core import Monitor, warn_of_notes
+from gpucopy.monitor.sampling import Sampler, bind_sample
 from gpucopy.randomness import seeded
 from gpucopy.report.result import Report
 from gpucopy.resize import resize
 from gpucopy.settings import DEFAULT_BACKBONE, Settings, check_option_names, check_whole
-from gpucopy.sources.decode import Reading
-from gpucopy.stats.ct import MIN_SAMPLES
 from gpucopy.storage import check_version
 
 FORMAT, VERSION = "gpucopy-callback", 1
+TRIAL_SAMPLES = 2  # on each rank
 GRID_PAIRS, GRID_SIDE = 12, 64
 
-# The two packages are separate class trees, and each Trainer accepts only its own.
+# Lightning comes as two packages with separate classes, and each Trainer accepts only its own kind of callback.
 _PACKAGES = [
     name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])
 ]
@@ -43,12 +42,14 @@ class MemorizationCallback(_Callback):
     """Samples the model as it trains, and logs "gpucopy/copy_rate" and "gpucopy/ct".
 
     Args:
-        sample: `sample(pl_module, n)` returns n images. Or its import path, or the name of a method that takes n.
+        sample: `sample(pl_module, n)` returns n images, or `(images, groups)` with a prompt or class for each.
+            It may also be that function's import path, or the name of a method of the model that takes n.
         train: Any source that `evaluate` takes. By default, the trainer's training and validation data.
         heldout: Real images that the model does not train on. C_T needs them.
         num_samples: Samples per evaluation, over all ranks.
         backbone: As in `evaluate`.
         sample_batch_size: The most samples to ask for in one call. By default, a rank's whole share.
+            It halves whenever the GPU runs out of memory.
         every_n_epochs: How often to evaluate. The first epoch or validation always does.
         every_n_steps: Count optimizer steps instead of epochs.
         report_dir: Save a full report of each evaluation below this folder.
@@ -72,7 +73,7 @@ class MemorizationCallback(_Callback):
     ) -> None:
         check_option_names(options, also=inspect.signature(MemorizationCallback.__init__).parameters)
         self.settings = Settings(**options)
-        check_whole("num_samples", num_samples, MIN_SAMPLES)
+        check_whole("num_samples", num_samples)
         check_whole("every_n_epochs", every_n_epochs)
         for option, value in ("sample_batch_size", sample_batch_size), ("every_n_steps", every_n_steps):
             if value is not None:
@@ -82,7 +83,7 @@ class MemorizationCallback(_Callback):
         self.every_n_epochs, self.every_n_steps, self.name = every_n_epochs, every_n_steps, name
         self.report: Report | None = None  # the latest
         self.last_clean_step = -1
-        self._reference: Reference | None = None
+        self._sampler: Sampler | None = None  # only while a fit runs
 
     @property
     def state_key(self) -> str:
@@ -96,50 +97,38 @@ class MemorizationCallback(_Callback):
         self.last_clean_step = state_dict["last_clean_step"]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluated: tuple[int, int] | None = None  # epoch and step
+        self._evaluated_at: tuple[int, int] | None = None  # epoch and step
         self._previous_step = trainer.global_step
         # The loggers' axis. With two optimizers, as in a GAN, global_step runs twice as fast.
         self._logged_step = trainer.fit_loop.epoch_loop._batches_that_stepped
-        reading = Reading("generated", self.settings.range_of("generated"))
-        sample, autocast = resolve_sample(self.sample, pl_module), trainer.precision_plugin.forward_context
-        self._sampler = Sampler(sample, reading, self.settings.seed, self.sample_batch_size, autocast)
-        trial = []
-        # NaN is the model's fault, not the set-up's. So is overshoot, if the user did state a range.
-        with contextlib.suppress(NotFiniteError if reading.value_range == (0, 1) else DivergedError):
-            trial = list(self._sampler.batches(pl_module, range(2), strict=True))
         if self.report_dir:
             Path(self.report_dir).mkdir(parents=True, exist_ok=True)
 
-        train, heldout = self.train, self.heldout
-        if train is None:
-            train = _one_loader(trainer.train_dataloader, "train")
-            heldout = _validation_loader(trainer) if heldout is None else heldout
-        settings = dataclasses.replace(
-            self.settings,
-            device=self.settings.device or (str(pl_module.device) if pl_module.device.type == "cuda" else "cpu"),
-            audit_train=self.settings.audit_train if self.report_dir else False,
-        )
+        monitor = self._make_monitor(trainer, pl_module)
         with distributed.together():
-            self._reference = Reference(train=train, heldout=heldout, backbone=self.backbone, **vars(settings))
-            self._reference.prepare()
-        self._reference.quieten()
-        if trial:
-            self._reference.embed(iter(trial), minimum=1)
+            trial = self._draw_trial(monitor, trainer, pl_module)  # first, as the real data may take long
+            reference = monitor.prepare()
+            if trial:
+                trial_samples, _ = join_batches(trial, reference.device)
+                reference.embed(trial_samples, minimum=1)  # checks that they can be compared with the real data
+        self._sampler = Sampler(monitor, self.sample_batch_size)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         # The weights are about to change, and a checkpoint must not credit the new ones with a clean evaluation.
         trainer.callback_metrics[f"{self.name}/clean_step"] = torch.tensor(-1.0, dtype=torch.float64)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        previous, self._previous_step = self._previous_step, trainer.global_step
-        self._logged_step += trainer.global_step != previous
-        if self.every_n_steps and trainer.global_step // self.every_n_steps > previous // self.every_n_steps:
+        previous_step, step = self._previous_step, trainer.global_step
+        self._previous_step = step
+        if step != previous_step:  # not so while gradients accumulate
+            self._logged_step += 1
+        if self.every_n_steps and step // self.every_n_steps > previous_step // self.every_n_steps:
             with _averaged_weights(trainer, pl_module):
                 self._evaluate(trainer, pl_module)
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         # Only a batch hook sees averaged weights whatever the callbacks' order.
-        if self._reference and not trainer.sanity_checking and self._is_due(trainer, trainer.is_last_batch):
+        if self._sampler and not trainer.sanity_checking and self._is_due(trainer, trainer.is_last_batch):
             self._evaluate(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -148,44 +137,76 @@ class MemorizationCallback(_Callback):
                 self._evaluate(trainer, pl_module)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._reference = None  # frees the GPU's memory
+        self._sampler = None  # frees the GPU's memory
+
+    def _make_monitor(self, trainer: Any, pl_module: Any) -> Monitor:
+        train, heldout = self.train, self.heldout
+        if train is None:
+            train = _one_loader(trainer.train_dataloader, "train")
+            heldout = _validation_loader(trainer) if heldout is None else heldout
+        model_device = str(pl_module.device) if pl_module.device.type == "cuda" else "cpu"
+        settings = dataclasses.replace(
+            self.settings,
+            device=self.settings.device or model_device,
+            audit_train=self.settings.audit_train if self.report_dir else False,  # only a saved report shows it
+        )
+        return Monitor(train, heldout, self.backbone, settings)
+
+    def _draw_trial(self, monitor: Monitor, trainer: Any, pl_module: Any) -> list[Batch]:
+        """A few samples, so that a wrong shape or value range is an error before the first step."""
+        # NaN is the untrained model's fault, not the set-up's. So is overshoot, if the user did state a range.
+        forgiven = NotFiniteError if monitor.reading.value_range == (0, 1) else DivergedError
+        sampler = Sampler(monitor, self.sample_batch_size, strict=True)
+        try:
+            return self._draw(sampler, TRIAL_SAMPLES * distributed.size(), trainer, pl_module)
+        except forgiven:
+            return []
+
+    def _draw(self, sampler: Sampler, count: int, trainer: Any, pl_module: Any) -> list[Batch]:
+        sample = bind_sample(self.sample, pl_module)
+
+        def draw(numbers: range) -> Any:
+            with trainer.precision_plugin.forward_context():
+                return _with_whole_parameters(trainer.strategy.model, pl_module, lambda: sample(len(numbers)))
+
+        return sampler.draw(pl_module, draw, count)
 
     def _is_due(self, trainer: Any, epoch_is_over: bool) -> bool:
-        if self._evaluated is None:  # a monitor would raise if it found no value
+        if self._evaluated_at is None:  # EarlyStopping and ModelCheckpoint would raise if they found no value
             return True
-        on_schedule = not self.every_n_steps and (trainer.current_epoch + 1) % self.every_n_epochs == 0
-        return on_schedule and epoch_is_over and self._evaluated != (trainer.current_epoch, trainer.global_step)
+        if self.every_n_steps or not epoch_is_over:
+            return False
+        is_scheduled = (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        return is_scheduled and self._evaluated_at != (trainer.current_epoch, trainer.global_step)
 
     def _evaluate(self, trainer: Any, pl_module: Any) -> None:
-        assert self._reference
-        self._evaluated = trainer.current_epoch, trainer.global_step
-        values = dict.fromkeys(
-            ["copy_rate", "ct", "modified_ct"] if self._reference.heldout else ["copy_rate"], math.nan
-        )
+        assert self._sampler
+        monitor, step = self._sampler.monitor, trainer.global_step
+        self._evaluated_at = trainer.current_epoch, step
         try:
             with distributed.together():
-                report = self._reference.evaluate(self._sampler.embed(pl_module, self.num_samples, self._reference))
+                self.report = monitor.evaluate(self._draw(self._sampler, self.num_samples, trainer, pl_module))
         except DivergedError as error:
-            warnings.warn(f"gpucopy logs NaN at step {trainer.global_step}: {error}", stacklevel=2)
+            warnings.warn(f"gpucopy logs NaN at step {step}: {error}", stacklevel=2)
             self.report = None
-        else:
-            self.report = report
-            values |= {name: value for name in values if (value := getattr(report, name)) is not None}
-            values |= report.quality or {}
-            if not report.copies:
-                self.last_clean_step = trainer.global_step
-            if trainer.is_global_zero:
-                self._show(trainer, report)
-        values["clean_step"] = trainer.global_step if self.report and not self.report.copies else -1
-        metrics = {f"{self.name}/{name}": x for name, x in values.items()}
-        # Not through pl_module.log, which would average over the epoch or wait for log_every_n_steps.
-        trainer.callback_metrics.update({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
+
+        is_clean = self.report is not None and not self.report.copies
+        if is_clean:
+            self.last_clean_step = step
+        self._log(trainer, monitor.figures(self.report) | {"clean_step": step if is_clean else -1})
+        if self.report and trainer.is_global_zero:
+            self._show(trainer, self.report)
+
+    def _log(self, trainer: Any, figures: dict[str, float]) -> None:
+        """Not through `pl_module.log`, which would average over the epoch or wait for log_every_n_steps."""
+        metrics = {f"{self.name}/{name}": value for name, value in figures.items()}
+        for name, value in metrics.items():
+            trainer.callback_metrics[name] = torch.tensor(value, dtype=torch.float64)
         for logger in trainer.loggers:
             logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=self._logged_step)
 
     def _show(self, trainer: Any, report: Report) -> None:
-        for note in report.notes:
-            warnings.warn(note, stacklevel=2)
+        warn_of_notes(report)
         if self.report_dir:
             report.save(Path(self.report_dir, f"step-{trainer.global_step}"))
         if any(report.images[role].thumbnails is None for role in ("generated", "train")):
@@ -201,19 +222,38 @@ class MemorizationCallback(_Callback):
 @exact_math()
 def closest_pairs_grid(report: Report) -> Tensor:
     """uint8 (3, h, w): samples in the top row, each above its nearest training image."""
+    pairs = report.closest[:GRID_PAIRS]
+    samples = [report.images["generated"].picture(pair.index) for pair in pairs]
+    sources = [report.images["train"].picture(pair.source) for pair in pairs]
     rows = []
-    for role, end in ("generated", "index"), ("train", "source"):
-        pictures = [report.images[role].picture(getattr(pair, end)) for pair in report.closest[:GRID_PAIRS]]
-        rows.append(
-            torch.cat([resize(each[None], GRID_SIDE, GRID_SIDE)[0] for each in pictures if each is not None], 2)
-        )
-    return torch.cat(rows, 1)
+    for pictures in samples, sources:
+        tiles = [resize(picture[None], GRID_SIDE, GRID_SIDE)[0] for picture in pictures if picture is not None]
+        rows.append(torch.cat(tiles, dim=2))
+    return torch.cat(rows, dim=1)
+
+
+def _with_whole_parameters(wrapper: Any, pl_module: Any, work: Callable[[], Any]) -> Any:
+    """FSDP's first version gathers the parameters only inside its wrapper's forward, so `work` is run from there."""
+    if not _is_a(wrapper, "FullyShardedDataParallel"):
+        return work()
+
+    def forward() -> Any:
+        del pl_module.forward  # `work` may call the real one
+        return work()
+
+    pl_module.forward = forward
+    return wrapper()
+
+
+def _is_a(value: Any, class_name: str) -> bool:
+    """By name, which holds for both Lightning packages, and for builds of torch that lack the class."""
+    return any(kind.__name__ == class_name for kind in type(value).mro())
 
 
 @contextlib.contextmanager
 def _averaged_weights(trainer: Any, pl_module: Any) -> Iterator[None]:
     """Outside validation, have Lightning's WeightAveraging swap its weights in and out as it does for validation."""
-    averagers = [each for each in trainer.callbacks if any(c.__name__ == "WeightAveraging" for c in type(each).mro())]
+    averagers = [callback for callback in trainer.callbacks if _is_a(callback, "WeightAveraging")]
     with contextlib.ExitStack() as stack:
         for averager in averagers:
             averager.on_validation_epoch_start(trainer, pl_module)

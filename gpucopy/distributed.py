@@ -78,6 +78,10 @@ def gather_objects(value: Any) -> list[Any]:
     return values
 
 
+def wait_for_all() -> None:
+    gather_objects(None)
+
+
 @contextmanager
 def failing_together() -> Iterator[None]:
     """Surrounds work that each rank does alone. All wait for it, and if one raises an error, all do."""

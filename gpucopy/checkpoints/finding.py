@@ -1,108 +1,148 @@
 """Lists a run's checkpoints in training order."""
 
-import itertools
+import collections
+import json
 import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
-
+from gpucopy.checkpoints import files, layout
+from gpucopy.checkpoints.names import guess_steps, is_averaged, labelled_step, numbers_in, without_averaged
 from gpucopy.checkpoints.options import ModelOptions
 from gpucopy.errors import InputError
 from gpucopy.sources.files import natural_order, walk
 from gpucopy.sources.opening import is_container_name
 from gpucopy.sources.source import file_stamp
 
-WEIGHT_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
-_NOT_A_MODEL = re.compile(r"(^|/)(\.|optimizer|scheduler|scaler|rng_state|training_args)[^/]*$")
-_NUMBER = r"(\d+)([kM](?![a-z]))?"
-_NO_STEP = re.compile(r"(?:fp|bf|float)(?:16|32)|\d+x\d+|\d+\.\d+|-v\d+")  # types, sizes, scores and versions
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 class Checkpoint(NamedTuple):
     name: str
     location: str
-    kind: Literal["weights", "pipeline", "unet", "samples"]
+    kind: Literal["model", "diffusers", "samples"]  # "model" is for the user's own class
     step: int | None
 
-    def stamp(self) -> str:
-        path = Path(self.location)
-        files = [path / name for name in walk(self.location)] if path.is_dir() else [path]
-        return "\n".join(file_stamp(file.resolve()) if file.exists() else str(file) for file in files)
+
+def stamp(location: str) -> str:
+    """Text that changes whenever a checkpoint's or a pipeline's files do."""
+    path = Path(location).expanduser()
+    names = list(walk(str(path))) if path.is_dir() else [""]
+    if layout.is_pipeline(path):  # its folder may also hold the run's checkpoints, logs and reports
+        parts = {layout.PIPELINE_INDEX, *json.loads((path / layout.PIPELINE_INDEX).read_bytes())}
+        names = [name for name in names if name.split("/")[0].removesuffix("_ema") in parts]
+    paths = (path / name for name in names)
+    return "\n".join(file_stamp(file.resolve()) if file.exists() else str(file) for file in paths)
 
 
 def find_checkpoints(runs: list[str], options: ModelOptions, out: Path) -> list[Checkpoint]:
-    """With a model class, weights files; without, diffusers folders or one set of ready samples per checkpoint."""
+    """With a model class, files of weights; without one, diffusers' checkpoints or a set of ready samples for each."""
+    if len(runs) > 1:  # a shell's pattern may have caught the optimiser's files too
+        runs = [run for run in runs if not files.is_training_state(Path(run).name)] or runs
     found = []
     for run in runs:
         within = [each for each in _find_in(run, options) if Path(each.location).resolve() != out.resolve()]
-        found += [each._replace(name=each.location) for each in within] if len(runs) > 1 else within
         if not within:
             raise InputError(
-                f"found no checkpoints in {run}. Weights ({', '.join(WEIGHT_SUFFIXES)}) need the model's class as "
-                "--model; ready samples need a folder or archive for each checkpoint. One set needs gpucopy evaluate."
+                f"found no checkpoints in {run}. Files of weights need the model's class as --model, or, if they are "
+                "LoRA adapters, their base as --pipeline. Ready samples need a folder or archive for each checkpoint. "
+                "For one set of samples, use gpucopy evaluate."
             )
-    # A number in the name of a pipeline that was itself given, such as ddpm-cifar10-32, is not a step.
-    finished = {str(Path(run).expanduser()) for run in runs}
-    unlabelled = [
-        each for each in found if each.step is None and (each.kind != "pipeline" or each.location not in finished)
-    ]
-    steps = dict(zip(unlabelled, _counting_numbers([each.name for each in unlabelled]), strict=True))
-    found = [each._replace(step=steps.get(each, each.step)) for each in found]
-    # One without a number, such as last.pt or a finished pipeline, comes at the end.
+        found += [each._replace(name=each.location) for each in within] if len(runs) > 1 else within
+    found = _with_guessed_steps(_without_twins(found, options.ema), runs)
+    # One without a step, such as last.pt or a finished pipeline, comes at the end.
     return sorted(found, key=lambda each: (each.step is None, each.step or 0, natural_order(each.name)))
 
 
 def _find_in(run: str, options: ModelOptions) -> list[Checkpoint]:
     path = Path(run).expanduser()
     if not path.exists():
-        if not options.model and re.fullmatch(r"[\w.-]+/[\w.-]+", run) and not path.parent.exists():
-            return [Checkpoint(run, run, "pipeline", None)]  # on the Hugging Face hub
+        if not options.model and _HUB_NAME.fullmatch(run) and not path.parent.exists():
+            return [Checkpoint(run, run, "diffusers", None)]
         raise InputError(f"there is no file or folder {run!r}")
-    root = path if path.is_dir() else path.parent
-    names = [name for name in walk(str(path)) if not _NOT_A_MODEL.search(name)] if path.is_dir() else [path.name]
-    weights = [name for name in names if name.lower().endswith(WEIGHT_SUFFIXES)]
+    paths = [path / name for name in walk(str(path))] if path.is_dir() else [path]
+    weights = _weights_among(paths)
     if options.model:
-        return [Checkpoint(name, str(root / name), "weights", _saved_step(root, name, options)) for name in weights]
-    return _diffusers_folders(path) or ([] if weights else _sample_sets(path))
+        return _model_checkpoints(weights, path, options.allow_pickle)
+    if weights or layout.is_pipeline(path):
+        return _diffusers_checkpoints(path, has_base=bool(options.pipeline))
+    return _sample_sets(path)
 
 
-def _diffusers_folders(path: Path) -> list[Checkpoint]:
-    found = (
-        [Checkpoint(path.resolve().name, str(path), "pipeline", None)] if (path / "model_index.json").exists() else []
-    )
-    for folder in path.glob("*/") if found or not (path / "unet").is_dir() else [path]:
-        if (folder / "model_index.json").exists() or (folder / "unet").is_dir():
-            kind: Literal["pipeline", "unet"] = "pipeline" if (folder / "model_index.json").exists() else "unet"
-            found.append(Checkpoint(folder.name, str(folder), kind, _labelled_step(folder.name)))
+def _weights_among(paths: list[Path]) -> list[Path]:
+    """The files of weights. Shards are replaced by their folder, unless that has been consolidated."""
+    weights = []
+    shards: dict[Path, list[str]] = collections.defaultdict(list)
+    for path in paths:
+        if path.name.endswith((files.FSDP_SHARD, files.DEEPSPEED_SHARD)):
+            shards[path.parent].append(path.name)
+        elif files.is_weights_file(path.name):
+            weights.append(path)
+
+    for folder, names in shards.items():
+        if files.is_training_state(folder.name) or Path(f"{folder}{files.CONSOLIDATED}").exists():
+            continue
+        is_whole = names == ["mp_rank_00_model_states.pt"]  # DeepSpeed splits the model only at stage 3
+        weights.append(folder / names[0] if is_whole else folder)
+    lightning_metadata = {folder / "meta.pt" for folder in shards}
+    return [path for path in weights if path not in lightning_metadata]
+
+
+def _model_checkpoints(weights: list[Path], run: Path, allow_pickle: bool) -> list[Checkpoint]:
+    found = []
+    for path in weights:
+        saved = files.peek(path, allow_pickle)
+        if "param_groups" in saved:  # an optimiser's state, under a name that did not say so
+            continue
+        name = path.name if path == run or not path.is_relative_to(run) else path.relative_to(run).as_posix()
+        saved_step = saved.get("global_step")
+        step = saved_step if isinstance(saved_step, int) else labelled_step(name)
+        found.append(Checkpoint(name, str(path), "model", step))
     return found
 
 
-def _sample_sets(path: Path) -> list[Checkpoint]:
-    entries = path.glob("[!.]*") if path.is_dir() else [path]
+def _diffusers_checkpoints(run: Path, has_base: bool) -> list[Checkpoint]:
+    if run.is_file():
+        paths = [run] if has_base else []
+    else:
+        paths = [folder for folder in run.glob("[!.]*/") if layout.is_checkpoint_folder(folder)]
+        if layout.is_checkpoint_folder(run):
+            paths.append(run)
+        if paths or has_base:
+            paths += layout.loose_files(run)
+    names = [path.resolve().name if path == run else path.name for path in paths]
+    return [
+        Checkpoint(name, str(path), "diffusers", labelled_step(name)) for name, path in zip(names, paths, strict=True)
+    ]
+
+
+def _sample_sets(run: Path) -> list[Checkpoint]:
+    entries = run.glob("[!.]*") if run.is_dir() else [run]
     sets = [entry for entry in entries if entry.is_dir() or is_container_name(entry.name)]
-    return [Checkpoint(entry.name, str(entry), "samples", _labelled_step(entry.name)) for entry in sets]
+    return [Checkpoint(entry.name, str(entry), "samples", labelled_step(entry.name)) for entry in sets]
 
 
-def _value(match: re.Match[str]) -> int:
-    return int(match[1]) * {"k": 1000, "M": 1_000_000}.get(match[2], 1)
+def _without_twins(found: list[Checkpoint], ema: bool) -> list[Checkpoint]:
+    """Some trainers write two files for each step, such as ema_0.9999_100.pt and model100.pt. Keep the wanted kind."""
+    paths = [Path(each.location) for each in found]
+    wanted = {key for path in paths if is_averaged(path.name) == ema for key in _twin_keys(path)}
+    has_twin = [is_averaged(path.name) != ema and not wanted.isdisjoint(_twin_keys(path)) for path in paths]
+    return [each for each, is_dropped in zip(found, has_twin, strict=True) if not is_dropped]
 
 
-def _labelled_step(name: str) -> int | None:
-    matches = (re.search(rf"(?:{label})[=_-]?{_NUMBER}", name) for label in (r"step|iter\w*?", "epoch"))
-    return next(map(_value, filter(None, matches)), None)
+def _twin_keys(path: Path) -> list[tuple[object, ...]]:
+    """Twins lie in one folder, and have the same numbers in their names, or the same words apart from "ema"."""
+    keys: list[tuple[object, ...]] = [(path.parent, *without_averaged(path.name))]
+    if numbers := numbers_in(path.name):
+        keys.append((path.parent, *numbers))
+    return keys
 
 
-def _counting_numbers(names: list[str]) -> list[int | None]:
-    """In each name, the first number that is not the same in them all; in a lone name, the largest."""
-    numbers = [[_value(match) for match in re.finditer(_NUMBER, _NO_STEP.sub("", name))] for name in names]
-    columns = itertools.zip_longest(*filter(None, numbers))
-    at = next((place for place, column in enumerate(columns) if len(set(column)) > 1), None)
-    return [max(each, default=None) if at is None else next(iter(each[at:]), None) for each in numbers]
-
-
-def _saved_step(root: Path, name: str, options: ModelOptions) -> int | None:
-    try:
-        return int(torch.load(root / name, "cpu", weights_only=not options.allow_pickle, mmap=True)["global_step"])
-    except Exception:  # not Lightning's, or broken, which loading it will report
-        return _labelled_step(name)
+def _with_guessed_steps(found: list[Checkpoint], runs: list[str]) -> list[Checkpoint]:
+    # A number in the name of a pipeline that was itself given, such as ddpm-cifar10-32, is not a step.
+    given = {str(Path(run).expanduser()) for run in runs}
+    given_folders = {location for location in given if not Path(location).is_file()}
+    finished = {each for each in found if each.kind == "diffusers" and each.location in given_folders}
+    unlabelled = [each for each in found if each.step is None and each not in finished]
+    steps = dict(zip(unlabelled, guess_steps([each.name for each in unlabelled]), strict=True))
+    return [each._replace(step=steps.get(each, each.step)) for each in found]

@@ -1,7 +1,10 @@
 """How checkpoints are loaded and sampled. No torch here, so that the command line starts quickly."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from gpucopy.errors import InputError
+from gpucopy.settings import check_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,11 +16,16 @@ class ModelOptions:
         model_args: Its arguments, over those that a Lightning checkpoint saved.
         sample: The model's method that takes n, or the import path of a function of (model, n).
         sample_args: Further arguments for it, or for a diffusers pipeline.
+        prompts: A .txt, .csv or .jsonl file of prompts or class numbers, or images that have captions. A
+            text-to-image pipeline takes the training images' captions by default.
+        classes: Give a class-conditional model each of this many labels in turn. A pipeline knows its own number.
         num_samples: Samples per checkpoint.
         sample_batch_size: The most samples to ask for in one call. By default all, or 64 from a pipeline.
+            It halves whenever the GPU runs out of memory.
         ema: Use averaged weights where a checkpoint has them.
-        state_key: The checkpoint's entry that holds the weights, if its name is unusual.
-        pipeline: The diffusers pipeline that checkpoint-N folders belong to, if not the run's own.
+        state_key: The checkpoint's entry that holds the weights. Join the names of nested entries with dots.
+        pipeline: The diffusers pipeline that was fine-tuned: a folder, or a name on the Hugging Face hub.
+        pipeline_dtype: What a pipeline samples in. "auto" is half precision on a GPU, and float32 on a CPU.
         allow_pickle: Load checkpoints that hold pickled objects. They can run any code.
     """
 
@@ -25,9 +33,21 @@ class ModelOptions:
     model_args: dict[str, Any] = field(default_factory=dict)
     sample: str = "sample"
     sample_args: dict[str, Any] = field(default_factory=dict)
+    prompts: str | None = None
+    classes: int | None = None
     num_samples: int = 2000
     sample_batch_size: int | None = None
     ema: bool = True
     state_key: str | None = None
     pipeline: str | None = None
+    pipeline_dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("num_samples", "sample_batch_size", "classes"):
+            if getattr(self, name) is not None:
+                check_whole(name, getattr(self, name))
+        if self.prompts and self.classes:
+            raise InputError("give either --prompts or --classes, not both")
+        if self.model and self.pipeline:
+            raise InputError("give either --model, for a class of your own, or --pipeline, not both")

@@ -1,145 +1,164 @@
 """Evaluates checkpoints one by one, and keeps the table and the page up to date."""
 
-import functools
 import hashlib
+import json
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucopy import __version__, distributed
-from gpucopy.checkpoints.finding import Checkpoint
-from gpucopy.checkpoints.loading import load_model, sample_pipeline
+from gpucopy.checkpoints import table
+from gpucopy.checkpoints.finding import Checkpoint, stamp
+from gpucopy.checkpoints.loading import load_model
 from gpucopy.checkpoints.options import ModelOptions
-from gpucopy.errors import GpucopyError, brief
+from gpucopy.checkpoints.pipelines import PipelineLoader, base_of
+from gpucopy.checkpoints.prompts import Prompts
+from gpucopy.errors import GpucopyError, InputError, brief
 from gpucopy.evaluation.reference import Reference
-from gpucopy.evaluation.sampling import Sampler, resolve_sample
-from gpucopy.report import page, summary
+from gpucopy.monitor.core import Monitor
+from gpucopy.monitor.sampling import Sampler
 from gpucopy.report.result import Report
-from gpucopy.sources.decode import Reading
-from gpucopy.storage import text_digest, to_csv, to_json, write_files
+from gpucopy.report.summary import percent
+from gpucopy.storage import text_digest, to_json, write_files
 
-FORMAT, VERSION = "gpucopy-checkpoints", 1
-FIGURES = ["verdict", "copy_rate", "detection_limit", "ct", "modified_ct"]
-COLUMNS = ["checkpoint", "step", *FIGURES, "frechet_distance", "report", "error", "notes"]
 PIPELINE_BATCH = 64
-STAMP_FILE = "inputs.sha256"
-
-Row = dict[str, Any]
+PAGE_SECONDS = 30  # drawing the curves takes a moment, so the page is renewed no more often than this
+RECORD_FILE = "audit.json"  # written last, beside each report
 
 
 class LostStepError(GpucopyError):
     """One rank failed in the middle of shared work, so the job cannot go on to the next checkpoint."""
 
 
-def run_sweep(
-    checkpoints: list[Checkpoint], reference: Reference, options: ModelOptions, out: Path, tell: Callable[[str], None]
-) -> list[Row]:
-    rows: list[Row] = []
-    recipe, told = _recipe(reference, options), set[str]()
-    reference.prepare()  # a mistake in the real data must not wait for the sampling
-    for checkpoint in checkpoints:
-        row = dict.fromkeys(COLUMNS) | {"checkpoint": checkpoint.name, "step": checkpoint.step}
-        folder, is_done = out / _folder_name(checkpoint), False
+class Record(NamedTuple):
+    """What a report does not say itself."""
+
+    inputs: str  # a digest of all that the report depends on
+    weights: str
+    notes: list[str]
+
+
+class Sweep:
+    """Inside `distributed.together()`, every rank makes the same calls, and rank 0 writes the files."""
+
+    def __init__(self, monitor: Monitor, options: ModelOptions, prompts: Prompts, out: Path) -> None:
+        self._monitor, self._options, self._prompts, self._out = monitor, options, prompts, out
+        self._reference = monitor.prepare()  # a mistake in the real data must not wait for the sampling
+        self._pipelines = PipelineLoader(options, self._reference.device)
+        batch_size = options.sample_batch_size or (None if options.model else PIPELINE_BATCH)
+        self._sampler = Sampler(monitor, batch_size, strict=True, progress=monitor.settings.progress)
+        shared_inputs = [__version__, _digest(self._reference), monitor.settings, options, distributed.size()]
+        self._shared_inputs = text_digest(f"{shared_inputs}{prompts.stamp()}")
+        self._told_notes: set[str] = set()
+
+    def run(self, checkpoints: list[Checkpoint], tell: Callable[[str], None]) -> list[table.Row]:
+        rows: list[table.Row] = []
+        page_time = time.monotonic()
         try:
-            stamp = text_digest(recipe + checkpoint.stamp())
-            is_done = _is_done(folder, stamp)
-            report = Report.load(folder) if is_done else _evaluate(checkpoint, reference, options, folder, stamp)
+            for checkpoint in checkpoints:
+                rows.append(self._row(checkpoint, tell))
+                is_due = time.monotonic() - page_time > PAGE_SECONDS
+                self._write(rows, with_page=is_due)
+                page_time = time.monotonic() if is_due else page_time
+        finally:
+            self._write(rows, with_page=True)
+        return rows
+
+    def _write(self, rows: list[table.Row], with_page: bool) -> None:
+        if rows and distributed.rank() == 0:
+            table.write_table(rows, self._out)
+            if with_page:
+                table.write_page(rows, self._out)
+
+    def _row(self, checkpoint: Checkpoint, tell: Callable[[str], None]) -> table.Row:
+        row, folder = table.empty_row(checkpoint), self._out / _folder_name(checkpoint)
+        try:
+            report, record = self._audit(checkpoint, folder)
         except LostStepError:
             raise
         except Exception as error:  # the user's own model code runs here; one failure must not lose the rest
-            row["error"] = brief(error)
-            tell(f"{checkpoint.name}: failed: {row['error']}")
-        else:
-            row |= {name: getattr(report, name) for name in FIGURES}
-            row |= {
-                **(report.quality or {}),
-                "report": f"{folder.name}/report.html",
-                "notes": " ".join(report.notes) or None,
-            }
-            tell(f"{checkpoint.name}: {report.verdict}, copy rate {summary.figures(report)[0][1]}")
-            for note in report.notes:
-                if note not in told:
-                    tell(f"  Note: {note}")
-            told.update(report.notes)
-        rows.append(row)
-        if distributed.rank() == 0 and (not is_done or checkpoint is checkpoints[-1]):
-            _write_summary(rows, out)
-    return rows
+            reason = str(error) if isinstance(error, GpucopyError) else brief(error)
+            tell(f"{checkpoint.name}: failed: {reason}")
+            return row | {"error": reason}
+
+        samples = report.counts["generated"]
+        copies = f"{len(report.copies):,} of {samples:,} samples are copies ({percent(report.copy_rate)})"
+        tell(f"{checkpoint.name} ({record.weights}): {report.verdict}; {copies}")
+        for note in *record.notes, *report.notes:
+            if note not in self._told_notes:
+                self._told_notes.add(note)
+                tell(f"  Note: {note}")
+        row |= table.report_columns(report, record.notes)
+        return row | {"weights": record.weights, "report": f"{folder.name}/report.html"}
+
+    def _audit(self, checkpoint: Checkpoint, folder: Path) -> tuple[Report, Record]:
+        """From `folder` if an earlier sweep had the same inputs; else evaluated, and saved there."""
+        with distributed.failing_together():
+            inputs = self._inputs(checkpoint)
+            earlier = _read_record(folder)
+        if all(distributed.gather_objects(earlier is not None and earlier.inputs == inputs)):
+            assert earlier
+            return Report.load(folder), earlier
+
+        report, weights, notes = self._evaluate(checkpoint)
+        record, writes = Record(inputs, weights, notes), distributed.rank() == 0
+        with distributed.failing_together():
+            if writes:
+                (folder / RECORD_FILE).unlink(missing_ok=True)
+                report.save(folder)
+                write_files(folder, {RECORD_FILE: to_json(record._asdict())})
+        return report, record
+
+    def _inputs(self, checkpoint: Checkpoint) -> str:
+        locations = [checkpoint.location]
+        if checkpoint.kind == "diffusers":
+            locations.append(base_of(checkpoint.location, self._options))
+        return text_digest("\n".join([self._shared_inputs, *map(stamp, locations)]))
+
+    def _evaluate(self, checkpoint: Checkpoint) -> tuple[Report, str, list[str]]:
+        """The report, which weights it is of, and notes on the sampling."""
+        if checkpoint.kind == "samples":
+            if self._options.prompts or self._options.classes:
+                raise InputError("its samples are drawn already, so --prompts and --classes do not apply")
+            return _in_step(self._reference.evaluate, checkpoint.location), "ready samples", []
+        with distributed.failing_together():
+            model, weights = load_model(checkpoint, self._options, self._reference.device, self._pipelines)
+            plan = self._prompts.plan(model, self._reference.device)
+        batches = self._sampler.draw(model, plan.sample, self._options.num_samples, plan.groups)
+        notes = [plan.note] if plan.note else []
+        del model, plan  # frees the GPU's memory for the search
+        return _in_step(self._monitor.evaluate, batches), weights, notes
 
 
-def _folder_name(checkpoint: Checkpoint) -> str:
-    """The digest keeps apart names that differ only in the characters replaced."""
-    return re.sub(r"[^\w=.-]", "_", checkpoint.name, flags=re.ASCII)[-100:] + "-" + text_digest(checkpoint.name)[:6]
-
-
-def _recipe(reference: Reference, options: ModelOptions) -> str:
-    """Everything but the checkpoint that a report depends on."""
-    real = hashlib.sha256()
-    for images in filter(None, (reference.train, reference.heldout)):
-        for rows in images.features.split(4096):
-            real.update(rows.cpu().numpy().data)
-        real.update(text_digest("\n".join(map(images.name, range(len(images))))).encode())
-    return f"{__version__}:{real.hexdigest()}:{reference.settings}:{options}:{distributed.size()}"
-
-
-def _is_done(folder: Path, stamp: str) -> bool:
-    done = folder / STAMP_FILE
-    return all(
-        distributed.gather_objects(done.exists() and done.read_text() == stamp and (folder / "report.html").exists())
-    )
-
-
-def _evaluate(checkpoint: Checkpoint, reference: Reference, options: ModelOptions, folder: Path, stamp: str) -> Report:
-    samples = _samples(checkpoint, reference, options)
+def _in_step(evaluate: Callable[[Any], Report], samples: Any) -> Report:
     try:
-        report = reference.evaluate(samples)
+        return evaluate(samples)
     except RuntimeError as error:  # such as one GPU running out of memory in a shared search
         if distributed.size() > 1:
             raise LostStepError(f"rank {distributed.rank()} has lost step with the others: {brief(error)}") from error
         raise
-    writes = distributed.rank() == 0
-    with distributed.failing_together():
-        if writes:
-            (folder / STAMP_FILE).unlink(missing_ok=True)
-            report.save(folder)
-            write_files(folder, {STAMP_FILE: stamp})
-    return report
 
 
-def _samples(checkpoint: Checkpoint, reference: Reference, options: ModelOptions) -> Any:
-    if checkpoint.kind == "samples":
-        return checkpoint.location
-    with distributed.failing_together():
-        model, is_pipeline = load_model(checkpoint, options, reference.device), checkpoint.kind != "weights"
-    sample = sample_pipeline if is_pipeline and options.sample == "sample" else resolve_sample(options.sample, model)
-    reading = Reading("generated", reference.settings.range_of("generated"))
-    batch_size = options.sample_batch_size or (PIPELINE_BATCH if is_pipeline else None)
-    sampler = Sampler(functools.partial(sample, **options.sample_args), reading, reference.settings.seed, batch_size)
-    return sampler.embed(model, options.num_samples, reference, strict=True)
+def _read_record(folder: Path) -> Record | None:
+    if not all((folder / name).exists() for name in (RECORD_FILE, "report.json", "report.html")):
+        return None
+    return Record(**json.loads((folder / RECORD_FILE).read_bytes()))
 
 
-def _write_summary(rows: list[Row], out: Path) -> None:
-    onset = next((row for row in rows if row["copy_rate"]), None)
-    table = {"format": FORMAT, "version": VERSION, "copying_starts": onset and onset["checkpoint"], "checkpoints": rows}
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    html = page.render("checkpoints.html", rows=rows, onset=onset, plots=_plots(rows, onset))
-    write_files(out, {"checkpoints.json": to_json(table), "checkpoints.csv": to_csv(columns, rows), "index.html": html})
+def _folder_name(checkpoint: Checkpoint) -> str:
+    """The digest keeps apart names that differ only in the characters that are replaced."""
+    safe_name = re.sub(r"[^\w=.-]", "_", checkpoint.name, flags=re.ASCII)
+    return f"{safe_name[-100:]}-{text_digest(checkpoint.name)[:6]}"
 
 
-def _plots(rows: list[Row], onset: Row | None) -> dict[str, str]:
-    numbered = all(row["step"] is not None for row in rows)
-    places = [row["step"] if numbered else number for number, row in enumerate(rows, 1)]
-    plots = {}
-    for name, label in {"copy_rate": "copy rate", "ct": "C_T", "frechet_distance": "Fréchet distance"}.items():
-        points = [(place, row[name]) for place, row in zip(places, rows, strict=True) if row[name] is not None]
-        if points:
-            with page.plotting() as figure:
-                axes = figure.subplots()
-                axes.plot(*zip(*points, strict=True), "o-", markersize=4)
-                axes.set(xlabel="step" if numbered else "checkpoint", ylabel=label)
-                if onset:
-                    axes.axvline(places[rows.index(onset)], color="grey", linestyle="--", label="copying starts")
-                    axes.legend()
-                plots[label] = page.plot_uri(figure)
-    return plots
+def _digest(reference: Reference) -> str:
+    """Of the real images' features and names."""
+    digest = hashlib.sha256()
+    for images in filter(None, (reference.train, reference.heldout)):
+        for rows in images.features.split(4096):
+            digest.update(rows.cpu().numpy().tobytes())
+        names = "\n".join(map(images.name, range(len(images))))
+        digest.update(text_digest(names).encode())
+    return digest.hexdigest()

@@ -1,0 +1,35 @@
+"""Joins sets of embedded images that were made batch by batch, and on several ranks."""
+
+import collections
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpucopy import distributed
+from gpucopy.embedding.embedded import Embedded
+
+
+def join_lists(own: Iterable[Any]) -> list[Any]:
+    """Every rank's items, in rank order. Every rank must call it."""
+    return list(itertools.chain.from_iterable(distributed.gather_objects(list(own))))
+
+
+def join_embedded(own_parts: list[Embedded], device: torch.device) -> Embedded:
+    """Every rank's parts as one set, in rank order. Every rank must call it, and at least one must have a part."""
+    pieces: dict[str, list[Tensor]] = collections.defaultdict(list)
+    own_headers = []
+    for part in own_parts:
+        tensors, header = part.pack()
+        own_headers.append(header)
+        for name, tensor in tensors.items():
+            pieces[name].append(tensor)
+
+    own_tensors = {name: torch.cat([piece.to(each[0].device) for piece in each]) for name, each in pieces.items()}
+    tensors = distributed.gather_named(own_tensors, device)
+    headers = join_lists(own_headers)
+    names = [name for header in headers for name in header["names"]]
+    skipped = {name: reason for header in headers for name, reason in header["skipped"].items()}
+    return Embedded.unpack(tensors, headers[0] | {"names": names, "skipped": skipped, "positions": None})
