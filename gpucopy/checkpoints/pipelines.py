@@ -47,6 +47,7 @@ class PipelineLoader:
         # The checker replaces each sample that it flags with a black image, which would hide a copy.
         unchecked = {"safety_checker": None, "requires_safety_checker": False}
         overrides = {name: value for name, value in unchecked.items() if name in index}
+        overrides |= {name: None for name, entry in index.items() if entry == [None, None]}  # SD3 saved without T5
         self._pipeline = pipelines.from_pretrained(location, dtype=self._dtype, **overrides)
         self._pipeline.set_progress_bar_config(disable=True)
         self._base_location = location

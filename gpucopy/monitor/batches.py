@@ -92,7 +92,7 @@ def _as_groups(given: Any, count: int) -> list[Group] | None:
         given = given.tolist() if given.ndim == 1 else None
     if not isinstance(given, list | tuple | range) or len(given) != count:
         return None
-    groups = [group.tolist() if isinstance(group, Tensor | np.generic) else group for group in given]
+    groups: list[Any] = [group.tolist() if isinstance(group, Tensor | np.generic) else group for group in given]
     return groups if all(isinstance(group, Group) for group in groups) else None
 
 
