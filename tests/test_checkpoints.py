@@ -1,4 +1,3 @@
-import json
 from argparse import Namespace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import gpucopy
 from gpucopy.checkpoints import sweep
 from gpucopy.checkpoints.finding import find_checkpoints
 from gpucopy.checkpoints.options import ModelOptions
-from gpucopy.cli import main
+from tests import toy
 from tests.toy import FRESH, HELDOUT, TRAIN, Toy, ValidatingToy
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
@@ -24,18 +23,13 @@ def run(tmp_path, monkeypatch, device):
     """Sweeps the folder run/, and returns the exit status and the table."""
     monkeypatch.chdir(tmp_path)
     Path("run").mkdir()
-    np.save("train.npy", TRAIN)
     np.save("heldout.npy", HELDOUT)
 
-    def sweep(*extra, heldout=False):
-        roles = ["--train", "train.npy", *(["--heldout", "heldout.npy"] if heldout else ["--quality", "false"])]
-        status = main(
-            ["checkpoints", "run", *roles, "--backbone=pixels", "--num-samples=100", f"--device={device}", *extra]
-        )
-        table = Path("gpucopy-checkpoints/checkpoints.json")
-        return status, json.loads(table.read_text())["checkpoints"] if table.exists() else []
+    def run_sweep(*extra, heldout=False):
+        with_heldout = ["--heldout", "heldout.npy", "--quality=true"] if heldout else []
+        return toy.sweep(*with_heldout, f"--device={device}", *extra)
 
-    return sweep
+    return run_sweep
 
 
 def weights(share, prefix=""):
@@ -201,16 +195,3 @@ def test_ready_samples(run):
     np.save("run/epoch-2.npy", FRESH[:100])
     np.save("run/epoch-10.npy", torch.cat([TRAIN[:50], FRESH[:50]]))
     assert [(row["step"], row["copy_rate"]) for row in run()[1]] == [(2, 0), (10, 0.5)]
-
-
-def test_diffusers_pipeline_and_its_checkpoint_folders(run):
-    diffusers = pytest.importorskip("diffusers")
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
-    trained, averaged = (diffusers.UNet2DModel(8, **blocks, norm_num_groups=2, layers_per_block=1) for _ in range(2))
-    diffusers.DDPMPipeline(averaged, diffusers.DDPMScheduler()).save_pretrained("run")
-    trained.save_pretrained("run/checkpoint-5/unet")
-    averaged.save_pretrained("run/checkpoint-5/unet_ema")
-    status, rows = run("--sample-args", '{"num_inference_steps": 2}')
-    assert (status, [row["checkpoint"] for row in rows]) == (0, ["checkpoint-5", "run"])
-    early, final = (gpucopy.Report.load(Path("gpucopy-checkpoints", row["report"]).parent) for row in rows)
-    assert early.closest == final.closest

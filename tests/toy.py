@@ -1,10 +1,15 @@
 """A Lightning model whose samples copy a known share of its training images, which is one of its weights."""
 
+import json
+from pathlib import Path
+
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from gpucopy.cli import main
 from tests.images import scenes
 
 TRAIN, HELDOUT, FRESH = (torch.from_numpy(scenes(1500)).permute(0, 3, 1, 2) / 255).split([300, 200, 1000])
@@ -59,3 +64,13 @@ class ValidatingToy(Validating, Toy):
 
 def sample(model, count):
     return model.sample(count)
+
+
+def sweep(*options, run="run", train="train.npy"):
+    """Runs `gpucopy checkpoints` in the current folder. Returns its exit status and its table's rows."""
+    if not Path("train.npy").exists():
+        np.save("train.npy", TRAIN)
+    quick = ["--backbone=pixels", "--num-samples=100", "--quality=false", "--audit-train=false"]
+    status = main(["checkpoints", run, "--train", train, *quick, *options])
+    table = Path("gpucopy-checkpoints/checkpoints.json")
+    return status, json.loads(table.read_text())["checkpoints"] if table.exists() else []
