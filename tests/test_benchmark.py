@@ -205,6 +205,8 @@ def test_no_copy_found_still_leaves_an_interval():
     measurement = Measurement("model", {}, 0, "copy_rate", "copy_rate", 0.0, 0.0)
     outcome = Outcome("model", {}, [measurement], [1000], jackknifed=[{"copy_rate": 0.0}] * 10)
     assert summarise([outcome]).means[0].interval == pytest.approx((0, 1 - 0.025 ** (1 / 1000)))
+    outcome.measurements.append(measurement._replace(name="detection_limit", value=0.02))
+    assert summarise([outcome]).means[0].interval == pytest.approx((0, stats.beta.ppf(0.975, 21, 980)))
 
 
 def test_jackknife_intervals_cover_the_mean_and_the_difference():

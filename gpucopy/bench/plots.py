@@ -52,7 +52,7 @@ def _bars(means: list[Mean]) -> list[list[float]]:
 def _draw_list(axes: "Axes", means: list[Mean]) -> None:
     names: Any = [mean.generator for mean in means]
     axes.errorbar([mean.mean for mean in means], names, xerr=_bars(means), fmt="o", markersize=4)
-    axes.invert_yaxis()
+    axes.set_ylim(len(means) - 0.5, -0.5)  # the first generator at the top
 
 
 def _draw_sweep(axes: "Axes", means: list[Mean], highest: Mean | None) -> None:

@@ -127,13 +127,22 @@ def _interval(name: str, values: list[float], outcome: Outcome) -> Interval | No
     if name in SHARES_OF_SAMPLES:
         # A spread says nothing about rare events: without any copy, every draw and every group gives exactly 0.
         whole = SHARES_OF_SAMPLES[name]
-        low, high = (whole * end for end in share_interval(mean / whole, sum(outcome.draw_sizes)))
+        samples = sum(outcome.draw_sizes)
+        at_most = _copy_rate_at_most(values, outcome) if name == "copy_rate" else mean
+        low = whole * share_interval(mean / whole, samples).low
+        high = whole * share_interval(at_most / whole, samples).high
         if spread:
             low, high = min(low, spread.low), max(high, spread.high)
         return Interval(max(low, 0.0), min(high, whole))
     if spread and name in OTHER_SHARES:
         return Interval(max(spread.low, 0.0), min(spread.high, 1.0))
     return spread
+
+
+def _copy_rate_at_most(rates: list[float], outcome: Outcome) -> float:
+    """A draw that reads 0 may hold copies up to the detection limit, and the next draw may then show them all."""
+    limit = max((each.value for each in outcome.measurements if each.name == "detection_limit"), default=0.0)
+    return statistics.fmean(rate or min(limit, 1.0) for rate in rates)
 
 
 def _difference(mean: Mean, baseline: Mean) -> Difference:
