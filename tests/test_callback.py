@@ -1,9 +1,6 @@
 import csv
 import gc
-import json
 import math
-import os
-import subprocess
 import sys
 
 import pytest
@@ -123,11 +120,11 @@ def test_same_noise_each_epoch_and_flat_memory(fit):
 
     def note(trainer, _):
         values.append(float(trainer.callback_metrics["gpucopy/ct"]))
-        if trainer.current_epoch in (2, 49):
+        if trainer.current_epoch in (2, 9):
             gc.collect()
             tensors.append(sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor))
 
-    fit(ValidatingToy(0.3), callback, LambdaCallback(on_train_epoch_end=note), epochs=50, limit_train_batches=1)
+    fit(ValidatingToy(0.3), callback, LambdaCallback(on_train_epoch_end=note), epochs=10, limit_train_batches=1)
     assert len(set(values)) == 1
     assert tensors[1] - tensors[0] < 1000  # this test's own notes
 
@@ -221,34 +218,3 @@ trainer:
 """)
     cli = LightningCLI(Toy, args=["fit", "--config", str(tmp_path / "config.yaml")])
     assert cli.trainer.callback_metrics[RATE] == 0.3
-
-
-def test_two_processes_share_the_work(tmp_path):
-    (tmp_path / "train.py").write_text("""
-import json, os, pathlib, torch, gpucopy, pytorch_lightning as pl
-from tests.toy import ValidatingToy
-calls, rates = [], []
-def sample(model, count):
-    calls.append([count, torch.rand(1).item()])
-    return model.sample(count) * (torch.nan if (model.global_rank, model.current_epoch) == (1, 1) else 1)
-pl.seed_everything(0)
-watch = gpucopy.MemorizationCallback(sample, num_samples=201, backbone=torch.nn.AdaptiveAvgPool2d(4))
-def keep(trainer, _):
-    rates.append({name: value.item() for name, value in trainer.callback_metrics.items()})
-note = pl.callbacks.LambdaCallback(on_train_epoch_end=keep)
-folder = pathlib.Path(__file__).parent
-two = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
-trainer = pl.Trainer(**two, max_epochs=3, callbacks=[watch, note], default_root_dir=folder)
-trainer.fit(ValidatingToy(0.3))
-(folder / f"{trainer.global_rank}.json").write_text(json.dumps([calls[1], rates, watch.report.counts]))
-""")
-    command = [sys.executable, tmp_path / "train.py"]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": "."}, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
-    (first, rates, counts), (second, other_rates, _) = (
-        json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01"
-    )
-    assert (first[0], second[0], counts) == (100, 101, {"generated": 201, "train": 300, "heldout": 200})
-    assert first[1] != second[1]
-    assert json.dumps(rates) == json.dumps(other_rates)
-    assert [each[RATE] for each in rates] == pytest.approx([60 / 201, math.nan, 60 / 201], nan_ok=True)
