@@ -15,7 +15,7 @@ from gpucopy.monitor.batches import Batch, DivergedError, NotFiniteError, check_
 from gpucopy.monitor.core import Monitor, warn_of_notes
 from gpucopy.report.result import Report
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
-from gpucopy.sources.objects import count_of
+from gpucopy.sources.decode import count_of
 
 
 class MemorizationMetric(Metric):

@@ -1,6 +1,8 @@
 """Small seeded data for the tests."""
 
+import io
 import struct
+import tarfile
 
 import numpy as np
 import torch
@@ -18,6 +20,29 @@ def scenes(count, side=32, seed=0):
         weight * interpolate(layer, side, mode="bicubic") for weight, layer in zip((25, 25, 14), layers, strict=True)
     )
     return (total + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def cut_outs(count, side=32, seed=0):
+    """RGBA scenes of which only a soft-edged disc is opaque."""
+    radii = np.hypot(*np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j])
+    alpha = (np.clip(7 - 10 * radii, 0, 1) * 255).astype(np.uint8)
+    return np.stack([np.dstack([image, alpha]) for image in scenes(count, side, seed)])
+
+
+def encoded(image, kind="PNG"):
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, kind)
+    return file.getvalue()
+
+
+def write_tar(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if path.name.endswith("gz") else "w") as archive:
+        for name, content in contents.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
 
 
 def write_folder(folder, images, pattern="{}.png"):

@@ -19,9 +19,9 @@ IMAGES = scenes(40)
 @pytest.fixture
 def embed(tmp_path, monkeypatch):
     """Embeds a folder in shards of ten. Returns the features, and how many shards were computed."""
-    computed, original = [], pipeline._embed_shard
+    computed, original = [], pipeline.embed_jobs
     monkeypatch.setattr(pipeline, "SHARD", 10)
-    monkeypatch.setattr(pipeline, "_embed_shard", lambda *arguments: computed.append(1) or original(*arguments))
+    monkeypatch.setattr(pipeline, "embed_jobs", lambda *arguments: computed.append(1) or original(*arguments))
     write_folder(tmp_path, IMAGES, "{}.bmp")
 
     def run(source=tmp_path, backbone="pixels", **options):

@@ -170,7 +170,7 @@ def sample(model, count):
 def test_when_one_process_dies_the_other_fails():
     """Started by hand, since torchrun itself would stop the survivor."""
     program = "import os, sys; from gpucopy import cli; from gpucopy.embedding import pipeline\n"
-    program += "if os.environ['RANK'] == '1': pipeline._embed_shard = lambda *_: os._exit(9)\nsys.exit(cli.main())"
+    program += "if os.environ['RANK'] == '1': pipeline.embed_jobs = lambda *_: os._exit(9)\nsys.exit(cli.main())"
     job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29618"}
     ranks = [
         subprocess.Popen([sys.executable, "-c", program, *EVALUATE], env=job | {"RANK": r, "LOCAL_RANK": r})

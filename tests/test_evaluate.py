@@ -56,7 +56,7 @@ def test_back_ends_give_the_same_report(backend):
 
 def test_sets_too_large_for_the_device_stay_on_the_host(device, monkeypatch):
     expected = evaluate(device=device, quality=True)
-    for module in "features", "embedding.pipeline":
+    for module in ["features"]:
         monkeypatch.setattr(f"gpucopy.{module}.fits_on", lambda *_: False)
     found = evaluate(device=device, quality=True)
     assert not found.images["train"].features.is_cuda

@@ -1,4 +1,3 @@
-import io
 import itertools
 import json
 import pickle
@@ -18,10 +17,11 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 from torchvision import datasets, transforms
 
 import gpucopy
+from gpucopy.embedding import preparing
 from gpucopy.embedding.pipeline import embed_set
 from gpucopy.errors import InputError
 from gpucopy.sources import reader
-from tests.images import as_pixels, scenes, write_folder, write_mnist
+from tests.images import as_pixels, encoded, scenes, write_folder, write_mnist, write_tar
 
 IMAGES = scenes(37)
 NCHW = torch.from_numpy(IMAGES).permute(0, 3, 1, 2).contiguous()
@@ -29,12 +29,6 @@ NCHW = torch.from_numpy(IMAGES).permute(0, 3, 1, 2).contiguous()
 
 def embed(source, **options):
     return gpucopy.embed(source, "pixels", **options).cpu()
-
-
-def encoded(image, kind="PNG"):
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, kind)
-    return file.getvalue()
 
 
 def write_zip(folder):
@@ -48,12 +42,10 @@ def write_zip(folder):
 
 def write_tars(folder, suffix=".tar"):
     for shard, part in enumerate(np.array_split(np.arange(len(IMAGES)), 11)):
-        with tarfile.open(folder / f"shard-{shard}{suffix}", "w:gz" if "gz" in suffix else "w") as archive:
-            for number in part:
-                for name, content in (f"{number}.txt", b"caption"), (f"{number}.png", encoded(IMAGES[number])):
-                    member = tarfile.TarInfo(name)
-                    member.size = len(content)
-                    archive.addfile(member, io.BytesIO(content))
+        files = {}
+        for number in part:
+            files |= {f"{number}.txt": b"caption", f"{number}.png": encoded(IMAGES[number])}
+        write_tar(folder / f"shard-{shard}{suffix}", files)
     return folder
 
 
@@ -169,10 +161,9 @@ def test_a_subset_is_named_by_the_whole_data_set():
     assert embed_set(Subset(Subset(NCHW, [9, 3, 5]), [2, 1]), "pixels", gpucopy.Settings()).name(0) == "#5"
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("form", ["folder", "zip"])
+@pytest.mark.parametrize("form", ["folder", "zip", "tar shards"])
 def test_decoding_in_processes(form, tmp_path, monkeypatch, device):
-    monkeypatch.setattr("gpucopy.sources.reader.decoding_processes", lambda *_: 2)
+    monkeypatch.setattr("gpucopy.sources.workers.IMAGES_PER_PROCESS", 1)
     assert torch.equal(embed(FORMS[form](tmp_path), device=device), as_pixels(IMAGES))
     (write_folder(tmp_path / "broken", IMAGES) / "30.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"30\.png cannot be read"):
@@ -251,9 +242,9 @@ def test_shards_of_several_splits_are_not_merged(names, mixed, tmp_path):
 
 @pytest.mark.parametrize("form", ["folder", "Dataset"])
 def test_a_small_first_image_does_not_let_large_ones_pile_up(form, tmp_path, monkeypatch):
-    images, sizes, decode = [IMAGES[0], *scenes(30, side=256)], [], reader.decode
+    images, sizes, decode = [IMAGES[0], *scenes(30, side=256)], [], preparing.decode
     monkeypatch.setattr(reader, "JOB_PIXELS", 2**18)
-    monkeypatch.setattr(reader, "decode", lambda raws, reading: sizes.append(len(raws)) or decode(raws, reading))
+    monkeypatch.setattr(preparing, "decode", lambda raws, *rest: sizes.append(len(raws)) or decode(raws, *rest))
     source = write_folder(tmp_path, images) if form == "folder" else Listed(map(Image.fromarray, images))
     features = embed(source)
     assert max(sizes) <= 4
@@ -292,7 +283,7 @@ def test_value_range_resize_and_crop():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (NCHW / 127.5 - 1, {}, r"from -0.9.* to 1, outside value_range \(0, 1\)"),
+        (NCHW / 127.5 - 1, {}, r"from -1 to 1, outside value_range \(0, 1\)"),
         (NCHW.float(), {}, "outside value_range"),
         (NCHW / 255, {"value_range": (-1, 1)}, "contradicts value_range"),
         (NCHW / 255, {"value_range": (0, 255)}, "contradicts value_range"),

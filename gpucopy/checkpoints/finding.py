@@ -10,7 +10,8 @@ from gpucopy.checkpoints import files, layout
 from gpucopy.checkpoints.names import guess_steps, is_averaged, labelled_step, numbers_in, without_averaged
 from gpucopy.checkpoints.options import ModelOptions
 from gpucopy.errors import InputError
-from gpucopy.sources.files import natural_order, walk
+from gpucopy.sources.files import walk
+from gpucopy.sources.names import natural_order
 from gpucopy.sources.opening import is_container_name
 from gpucopy.sources.source import file_stamp
 

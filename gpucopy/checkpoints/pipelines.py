@@ -15,7 +15,7 @@ from gpucopy.checkpoints.weights import load_weights, some
 from gpucopy.errors import InputError, import_extra
 from gpucopy.hardware import network_dtype
 from gpucopy.monitor.batches import to_pixels
-from gpucopy.sources.decode import Reading
+from gpucopy.sources.values import Reading
 
 
 class PipelineLoader:

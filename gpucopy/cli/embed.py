@@ -12,17 +12,16 @@ from gpucopy.settings import Settings
 
 
 def embed(options: Options) -> int:
-    if options["out"] and not options["out"].endswith(".safetensors"):
-        raise InputError(f"--out must end in .safetensors, not {options['out']!r}")
-    if options["out"]:
-        writable(str(Path(options["out"]).parent))
+    out = options["out"]
+    if out and not out.endswith(".safetensors"):
+        raise InputError(f"--out must end in .safetensors, not {out!r}")
+    if out:
+        writable(str(Path(out).expanduser().parent))
     embedded = embed_set(options["images"], options["backbone"], take(Settings, options))
-    if options["out"] and distributed.rank() == 0:
-        embedded.save(options["out"])
-    say(
-        f"Embedded {len(embedded):,} images"
-        + (f", and skipped {len(embedded.skipped):,}." if embedded.skipped else ".")
-    )
+    if out and distributed.rank() == 0:
+        embedded.save(out)
+    skipped = f", and skipped {len(embedded.skipped):,}" if embedded.skipped else ""
+    say(f"Embedded {len(embedded):,} images{skipped}.")
     return 0
 
 

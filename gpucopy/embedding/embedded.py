@@ -1,17 +1,20 @@
 """What is kept of a set of images once it is embedded, and its file format."""
 
-import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gpucopy.embedding.details import Details
+from gpucopy.embedding.spool import Spools
 from gpucopy.resize import thumbnails
 from gpucopy.storage import PathLike, load_tensors, save_tensors
 
-FORMAT, VERSION = "gpucopy-features", 2  # version 1 has no `Details`
+FORMAT, VERSION = "gpucopy-features", 2  # version 1 has no `Details` and no variants
+VARIANT_PREFIX = "variants."
 _STORED_FIELDS = ("made_by", "skipped", "positions", "size", "framing")
 
 
@@ -25,9 +28,12 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Embedded:
-    """Rows are images, in order. With `skipped` images, `positions` gives each row's place in the source."""
+    """Rows are images, in order. With `skipped` images, `positions` gives each row's place in the source.
 
-    features: Tensor
+    A transparent or EXIF-rotated image also has variants: the other ways in which a trainer may have seen it.
+    """
+
+    features: Tensor  # (n, d)
     thumbnails: Tensor | None  # uint8 (n, 3, 32, 32); None for ready-made features
     name_at: Callable[[int], str]  # by position in the source
     made_by: dict[str, str] | None = None  # the backbone, its precision and its weights' digest
@@ -38,6 +44,9 @@ class Embedded:
     original_at: Callable[[int], Tensor | None] = lambda position: None
     details: Details | None = None
     draws: list[Draw] | None = None  # by position, for samples that gpucopy drew itself
+    variant_counts: Tensor | None = None  # uint8 (n,)
+    variants: dict[str, Tensor] = field(default_factory=dict)  # their features, thumbnails and details, by name
+    spool_folder: Path | None = None  # where large tensors that are made from these may lie
 
     def __len__(self) -> int:
         return len(self.features)
@@ -52,40 +61,76 @@ class Embedded:
         """The image (3, h, w) from its source, if that still holds the one that was evaluated; else its thumbnail."""
         if self.thumbnails is None:
             return None
-        thumbnail = self.thumbnails[bisect.bisect_left(self.positions, position) if self.positions else position].cpu()
+        row = position if self.positions is None else self.positions.index(position)
+        thumbnail = self.thumbnails[row].cpu()
         original = self.original_at(position)
-        if original is None or (thumbnails(original[None])[0].float() - thumbnail).abs().mean() > 1:
+        if original is None:
             return thumbnail
-        return original
+        difference = thumbnails(original[None])[0].float() - thumbnail
+        return original if difference.abs().mean() <= 1 else thumbnail
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Every tensor by name. Those of consecutive sets of images can be concatenated name by name."""
+    def with_variants(self) -> tuple["Embedded", Tensor]:
+        """The images and then their variants as one set to search, and the image (rows,) that each row shows."""
+        images = torch.arange(len(self), device="cpu")
+        if not self.variants or self.variant_counts is None:
+            return self, images
+        owners = torch.cat([images, images.repeat_interleave(self.variant_counts.cpu().long())])
+        spools = Spools(self.spool_folder)
+        spools.append(self._main_tensors())
+        spools.append(self.variants)
+        fields = {name: getattr(self, name) for name in (*_STORED_FIELDS, "original_at", "draws", "spool_folder")}
+        fields["positions"] = list(map(self.position, owners.tolist()))
+        return self.from_tensors(spools.finish(), self.name_at, **fields), owners
+
+    def _main_tensors(self) -> dict[str, Tensor]:
         every = {"features": self.features, "thumbnails": self.thumbnails}
         every |= self.details._asdict() if self.details else {}
         return {name: tensor for name, tensor in every.items() if tensor is not None}
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor by name. Those of consecutive sets of images can be concatenated name by name."""
+        every = self._main_tensors()
+        if self.variant_counts is not None:
+            every["variant_counts"] = self.variant_counts
+        return every | {VARIANT_PREFIX + name: tensor for name, tensor in self.variants.items()}
+
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], name_at: Callable[[int], str], **fields: Any) -> "Embedded":
         """The inverse of `tensors`."""
-        kept = {name: tensors[name] for name in Details._fields if name in tensors}
-        details = Details(**kept) if kept else None
-        return cls(tensors["features"], tensors.get("thumbnails"), name_at, details=details, **fields)
+        details = {name: tensors[name] for name in Details._fields if name in tensors}
+        return cls(
+            tensors["features"],
+            tensors.get("thumbnails"),
+            name_at,
+            details=Details(**details) if details else None,
+            variant_counts=tensors.get("variant_counts"),
+            variants=_under(VARIANT_PREFIX, tensors),
+            **fields,
+        )
 
     def pack(self, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Tensors, and a header for JSON. With a `prefix`, several sets can share a file."""
         header = {name: getattr(self, name) for name in _STORED_FIELDS}
         header["names"] = [self.name(row) for row in range(len(self))]
         return {prefix + name: tensor for name, tensor in self.tensors().items()}, header
 
     @classmethod
-    def unpack(cls, tensors: dict[str, Tensor], header: dict[str, Any], prefix: str = "") -> "Embedded":
+    def unpack(
+        cls, tensors: dict[str, Tensor], header: dict[str, Any], prefix: str = "", spool_folder: Path | None = None
+    ) -> "Embedded":
         names, positions = header["names"], header["positions"]
         by_position = names if positions is None else dict(zip(positions, names, strict=True))
-        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-        return cls.from_tensors(own, by_position.__getitem__, **{name: header[name] for name in _STORED_FIELDS})
+        fields = {name: header[name] for name in _STORED_FIELDS}
+        return cls.from_tensors(_under(prefix, tensors), by_position.__getitem__, spool_folder=spool_folder, **fields)
 
     def save(self, path: PathLike) -> None:
         save_tensors(path, FORMAT, VERSION, *self.pack())
 
     @classmethod
-    def load(cls, path: PathLike) -> "Embedded":
-        return cls.unpack(*load_tensors(path, FORMAT, VERSION))
+    def load(cls, path: PathLike, spool_folder: Path | None = None) -> "Embedded":
+        tensors, header = load_tensors(path, FORMAT, VERSION)
+        return cls.unpack(tensors, header, spool_folder=spool_folder)
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,10 +1,11 @@
 """Embeds a whole source shard by shard: from the cache where it can, and shared among ranks."""
 
-import collections
+import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,22 +14,21 @@ from tqdm.auto import tqdm
 
 from gpucopy import distributed
 from gpucopy.backbones.embedder import Embedder
-from gpucopy.embedding import details
-from gpucopy.embedding.cache import Cache
-from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.batching import Shard, embed_jobs
+from gpucopy.embedding.cache import Cache, cache_folder
+from gpucopy.embedding.embedded import VARIANT_PREFIX, Embedded
 from gpucopy.embedding.opening import open_role
+from gpucopy.embedding.preparing import HOST, Preparation
+from gpucopy.embedding.spool import Spool, Spools
 from gpucopy.errors import InputError
 from gpucopy.features import check_features, place
-from gpucopy.hardware import exact_math, fits_on
-from gpucopy.resize import frame, resize, thumbnails
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
-from gpucopy.sources.decode import Decoded, Reading
+from gpucopy.sources.decode import Decoded
 from gpucopy.sources.reader import Reader, spans
 from gpucopy.sources.source import Source
+from gpucopy.sources.values import BitDepthError
 
 SHARD = 512  # images; what an interrupted run loses at most
-
-Shard = tuple[dict[str, Tensor], dict[int, str]]  # its tensors, and why images at some positions were skipped
 
 
 def make_embedder(backbone: str | nn.Module, settings: Settings) -> Embedder:
@@ -57,168 +57,137 @@ def embed(images: Any, backbone: str | nn.Module = DEFAULT_BACKBONE, **options: 
 
 def embed_set(images: Any, backbone: str | nn.Module, settings: Settings) -> Embedded:
     opened = open_role(images, "images", settings)
-    return opened if isinstance(opened, Embedded) else embed_reader(opened, make_embedder(backbone, settings), settings)
+    if isinstance(opened, Embedded):
+        return opened
+    return embed_reader(opened, make_embedder(backbone, settings), settings)
 
 
 def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embedded:
-    if reader.count is None:  # a stream cannot be split: one rank reads it
-        mine, shards = None, _stream_shards(reader, embedder) if distributed.rank() == 0 else iter(())
-    else:
-        every = spans(range(reader.count), SHARD)
-        numbers = range(len(every))[distributed.share(len(every))]
-        mine = sum(len(every[number]) for number in numbers)
-        shards = _source_shards(reader, embedder, every, numbers, settings.cache)
-    quiet = None if settings.progress and distributed.rank() == 0 else True
-    with (
-        distributed.failing_together(),
-        tqdm(total=mine, desc=f"Embedding {reader.role}", unit=" images", disable=quiet) as bar,
-    ):
-        tensors, failures = _collect(shards, mine, embedder.device, bar)
+    """Only the features go to the device, if they fit. The rest stays on the host: on disk, if the source is cached."""
+    while True:
+        try:
+            tensors, failures, spool_folder = _embed_share(reader, embedder, settings)
+            break
+        except BitDepthError as error:  # all of a set is scaled alike, so start again
+            if reader.count is None:
+                raise
+            reader.raise_white_level(error)
 
-    tensors = distributed.gather_named(tensors, embedder.device)
-    failures = {key: reason for part in distributed.gather_objects(failures) for key, reason in part.items()}
+    tensors = distributed.gather_named(tensors, HOST)
+    failures = {position: reason for part in distributed.gather_objects(failures) for position, reason in part.items()}
     if not tensors:
         raise InputError(f"{reader.role} holds no image that can be read")
-    if embedder.name == "pixels":
-        tensors["features"] = place(embedder.network(tensors["thumbnails"]), embedder.device)
-    else:
-        described = f"{reader.role}, embedded by {embedder.name} in {embedder.precision},"
-        tensors["features"] = check_features(tensors["features"], described)
+    for prefix in "", VARIANT_PREFIX:
+        if embedder.features_are_thumbnails and f"{prefix}thumbnails" in tensors:
+            tensors[f"{prefix}features"] = _pixel_features(tensors[f"{prefix}thumbnails"], embedder, spool_folder)
+        elif f"{prefix}features" in tensors:
+            described = f"{reader.role}, embedded by {embedder.name} in {embedder.precision},"
+            check_features(tensors[f"{prefix}features"], described)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        tensors["features"] = place(tensors["features"], embedder.device)
+
     count = len(tensors["features"]) + len(failures)
     return Embedded.from_tensors(
         tensors,
         reader.source.name,
         made_by=embedder.identity,
         skipped={reader.source.name(position): reason for position, reason in failures.items()},
-        positions=[at for at in range(count) if at not in failures] if failures else None,
+        positions=[position for position in range(count) if position not in failures] if failures else None,
         size=None if reader.first is None else list(reader.first.shape[2:]),
         framing=[reader.reading.resize, reader.reading.crop],
         original_at=reader.original,
+        spool_folder=spool_folder,
     )
 
 
-def _collect(shards: Iterable[Shard], count: int | None, device: torch.device, bar: tqdm) -> Shard:
-    """Join shards. With a known count they are written in place, so that memory never holds them twice."""
-    parts: dict[str, list[Tensor]] = collections.defaultdict(list)
-    whole: dict[str, Tensor] = {}
-    filled: dict[str, int] = collections.defaultdict(int)
-    failures: dict[int, str] = {}
-    for tensors, failed in shards:
-        failures |= failed
-        bar.update(len(tensors.get("thumbnails", ())) + len(failed))
-        for name, tensor in tensors.items():
-            if count is None:
-                parts[name].append(tensor.cpu())
-                continue
-            if name not in whole:
-                home = device if fits_on(device, count * tensor[0].nbytes) else "cpu"
-                whole[name] = tensor.new_empty((count, *tensor.shape[1:]), device=home)
-            whole[name][filled[name] : filled[name] + len(tensor)] = tensor
-            filled[name] += len(tensor)
-    streamed = {name: place(torch.cat(pieces), device) for name, pieces in parts.items()}
-    return streamed | {name: tensor[: filled[name]] for name, tensor in whole.items()}, failures
+def _pixel_features(thumbnails: Tensor, embedder: Embedder, spool_folder: Path | None) -> Tensor:
+    """These take four times the thumbnails' room, so they are neither cached nor sent between ranks."""
+    spool = Spool(spool_folder)
+    for part in thumbnails.split(SHARD):
+        spool.append(embedder.network(part))
+    return spool.finish()
+
+
+def _embed_share(
+    reader: Reader, embedder: Embedder, settings: Settings
+) -> tuple[dict[str, Tensor], dict[int, str], Path | None]:
+    """This rank's tensors and failures, and the folder that holds the tensors if they are kept on disk."""
+    shard_spans = spans(range(reader.count or 0), SHARD)
+    own_spans = shard_spans[distributed.share(len(shard_spans))]
+    is_first_rank = distributed.rank() == 0
+    is_only_rank = distributed.size() == 1
+    total = None if reader.count is None else sum(map(len, own_spans))
+    is_hidden = None if settings.progress and is_first_rank else True  # None hides it only off a terminal
+    with (
+        distributed.failing_together(),
+        tqdm(total=total, desc=f"Embedding {reader.role}", unit=" images", disable=is_hidden) as bar,
+    ):
+        cache = _open_cache(reader, embedder, own_spans) if settings.cache else None
+        if reader.count is None:
+            shards = _stream_shards(reader, embedder)
+        else:
+            shards = _source_shards(reader, embedder, own_spans, cache)
+        spool_folder = cache_folder() if cache else None
+        spools = Spools(spool_folder)
+        failures: dict[int, str] = {}
+        with contextlib.closing(shards):
+            # A stream cannot be split, so one rank reads it.
+            for tensors, failed in shards if own_spans or is_first_rank else ():
+                spools.append(tensors)
+                failures |= failed
+                bar.update(len(tensors.get("thumbnails", ())) + len(failed))
+        if cache and is_only_rank:
+            cache.prune()
+        tensors = spools.finish()
+    return tensors, failures, spool_folder
+
+
+def _open_cache(reader: Reader, embedder: Embedder, own_spans: list[range]) -> Cache | None:
+    """None if the source or the backbone cannot be identified."""
+    source = reader.source
+    if not isinstance(source, Source):
+        return None
+    # Stamped before reading: a file that changes meanwhile will not match next time.
+    file_names = {span: Cache.file_name(span.start // SHARD, source.stamp(span)) for span in own_spans}
+    backbone_key = embedder.cache_key if any(file_names.values()) else None
+    if backbone_key is None:
+        return None
+    recipe = f"{backbone_key}:{embedder.device.type}:{dataclasses.replace(reader.reading, role='')}"
+    return Cache(source.origin(), embedder.name, recipe, file_names)
+
+
+def _prepared(reader: Reader, embedder: Embedder, wanted: list[range]) -> Generator[Decoded, None, None]:
+    prepare = None if embedder.features_are_thumbnails else embedder.prepare
+    return reader.decoded(wanted, Preparation(prepare, embedder.input_size, embedder.device), stream_span=SHARD)
 
 
 def _source_shards(
-    reader: Reader, embedder: Embedder, every: list[range], numbers: range, use_cache: bool
-) -> Iterator[Shard]:
-    source = reader.source
-    assert isinstance(source, Source)
-    # Stamped before reading: a file that changes meanwhile will not match next time.
-    stamps = {n: source.stamp(every[n]) for n in numbers} if use_cache and embedder.is_named else {}
-    cache = _cache_for(source, reader.reading, embedder) if any(stamps.values()) else None
-    paths = {number: cache.path(number, stamp) for number, stamp in stamps.items() if cache and stamp}
-    missing = {number for number in numbers if number not in paths or not paths[number].exists()}
-    jobs = reader.decoded([every[number] for number in sorted(missing)])
-    for number in numbers:
-        if cache and number not in missing and (stored := cache.load(paths[number])):
-            yield stored[0], dict(stored[1])
-            continue
-        own_jobs = jobs if number in missing else reader.decoded([every[number]])  # its file was damaged
-        tensors, failures = _embed_shard(_next_images(own_jobs, len(every[number])), reader.reading, embedder)
-        if cache and number in paths:
-            cache.store(paths[number], tensors, list(failures.items()))
-        yield tensors, failures
-    next(jobs, None)  # lets its workers finish
-    if cache and len(numbers) == len(every):
-        cache.prune(set(paths.values()))
+    reader: Reader, embedder: Embedder, own_spans: list[range], cache: Cache | None
+) -> Generator[Shard, None, None]:
+    stored = {span for span in own_spans if cache and cache.holds(span)}
+    missing = [span for span in own_spans if span not in stored]
+    with contextlib.closing(_prepared(reader, embedder, missing)) as jobs:
+        for span in own_spans:
+            shard = cache.load(span) if cache and span in stored else None
+            if shard is None:
+                is_damaged = span in stored
+                own_jobs = _prepared(reader, embedder, [span]) if is_damaged else _take(jobs, len(span))
+                shard = embed_jobs(own_jobs, embedder)
+                if cache:
+                    cache.store(span, shard)
+            yield shard
 
 
-def _cache_for(source: Source, reading: Reading, embedder: Embedder) -> Cache:
-    recipe = f"{embedder.identity}:{embedder.device.type}:{dataclasses.replace(reading, role='')}"
-    return Cache(source.origin(), embedder.name, recipe)
+def _stream_shards(reader: Reader, embedder: Embedder) -> Generator[Shard, None, None]:
+    with contextlib.closing(_prepared(reader, embedder, [])) as jobs:
+        while any(shard := embed_jobs(_take(jobs, SHARD), embedder)):
+            yield shard
 
 
-def _next_images(jobs: Iterator[Decoded], count: int) -> Iterator[Decoded]:
-    while count > 0:
-        job = next(jobs)
-        count -= sum(map(len, job.runs)) + len(job.failures)
+def _take(jobs: Iterator[Decoded], image_count: int) -> Iterator[Decoded]:
+    """The jobs that hold the next images. No job crosses from one shard to the next."""
+    for job in jobs:
         yield job
-
-
-def _stream_shards(reader: Reader, embedder: Embedder) -> Iterator[Shard]:
-    """Cut where a source's shards are cut, so that every form of the same images gives the same batches."""
-
-    def numbered() -> Iterator[tuple[int, Decoded]]:
-        seen = 0
-        for job in reader.decoded([]):
-            if job.failures:
-                yield seen // SHARD, Decoded([], job.failures)
-            for run in job.runs:
-                while len(run):
-                    piece, run = run.tensor_split([SHARD - seen % SHARD])
-                    yield seen // SHARD, Decoded([piece], {})
-                    seen += len(piece)
-
-    for _, jobs in itertools.groupby(numbered(), key=lambda pair: pair[0]):
-        yield _embed_shard((job for _, job in jobs), reader.reading, embedder)
-
-
-def _embed_shard(jobs: Iterable[Decoded], reading: Reading, embedder: Embedder) -> Shard:
-    """Images are resized as they arrive, so large ones never pile up, and go through in full batches."""
-    parts: dict[str, list[Tensor]] = collections.defaultdict(list)
-    waiting: list[Tensor] = []
-    are_large: list[bool] = []  # of the waiting images
-    failures: dict[int, str] = {}
-
-    def keep(tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            parts[name].append(tensor)
-
-    def run_waiting() -> None:
-        if embedder.has_patch_tokens and any(are_large):
-            tokens = embedder.run(waiting, tokens=True)
-            keep({"features": tokens[:, 0].clone()} | details.describe_tokens(tokens[are_large, 1:]))
-        else:
-            keep({"features": embedder.run(waiting)})
-        waiting.clear()
-        are_large.clear()
-
-    for job in jobs:  # the user's own code runs here, outside exact_math
-        failures |= job.failures
-        with exact_math():
-            for run in job.runs:
-                if run.ndim != 4:
-                    raise InputError(f"{reading.role} mixes images and features")
-                images = frame(_upload(run, embedder.device), reading.resize, reading.crop)
-                sizes = torch.tensor([images.shape[2:]] * len(images), dtype=torch.int32, device=images.device)
-                keep({"thumbnails": thumbnails(images), "sizes": sizes})
-                if is_large := details.is_large(*images.shape[2:]):
-                    keep(details.describe_luminance(resize(images, details.LUMINANCE_SIDE, details.LUMINANCE_SIDE)))
-                while len(images) and embedder.name != "pixels":  # whose features are the thumbnails
-                    piece, images = images.tensor_split([embedder.batch_size - len(are_large)])
-                    waiting.append(embedder.prepare(piece))
-                    are_large += [is_large] * len(piece)
-                    if len(are_large) >= embedder.batch_size:
-                        run_waiting()
-    if waiting:
-        with exact_math():
-            run_waiting()
-    return {name: torch.cat(tensors).contiguous() for name, tensors in parts.items()}, failures
-
-
-def _upload(images: Tensor, device: torch.device) -> Tensor:
-    """Always a copy, as the source may reuse its buffer. From pinned memory, the host need not wait for the GPU."""
-    if device.type == "cuda" and not images.is_cuda:
-        return torch.empty_like(images, pin_memory=True).copy_(images).to(device, non_blocking=True)
-    return images.to(device, copy=True)
+        image_count -= len(job.variant_counts) + len(job.failures)
+        if image_count == 0:
+            return

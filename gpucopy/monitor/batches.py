@@ -14,8 +14,9 @@ from gpucopy.embedding.embedded import Draw, Embedded
 from gpucopy.errors import InputError
 from gpucopy.monitor.joining import join_embedded, join_lists
 from gpucopy.resize import THUMBNAIL, resize
-from gpucopy.sources.decode import Raw, Reading, check_fills, to_uint8
-from gpucopy.sources.objects import count_of, unpack_all
+from gpucopy.sources.decode import Raw, count_of
+from gpucopy.sources.objects import unpack_all
+from gpucopy.sources.values import Reading, check_fills, to_uint8
 
 # Up to MAX_STRAY_SHARE of the values may lie outside the value range by more than OVERSHOOT of its width.
 OVERSHOOT, MAX_STRAY_SHARE = 0.1, 0.05

@@ -17,7 +17,8 @@ from gpucopy.monitor.batches import Batch, Group, join_batches, make_previews
 from gpucopy.monitor.real_data import Opened, whole_set
 from gpucopy.report.result import Report
 from gpucopy.settings import Settings
-from gpucopy.sources.decode import Raw, Reading
+from gpucopy.sources.decode import Raw
+from gpucopy.sources.values import Reading
 
 
 class Monitor:

@@ -17,7 +17,7 @@ from gpucopy.errors import InputError, import_named
 from gpucopy.monitor.batches import Batch, Group, read_groups, read_images
 from gpucopy.monitor.core import Monitor
 from gpucopy.randomness import seeded
-from gpucopy.sources.objects import count_of
+from gpucopy.sources.decode import count_of
 
 # Given the numbers of the samples that are wanted, it returns that many images, and perhaps their groups.
 Sample = Callable[[range], Any]

@@ -1,29 +1,26 @@
-"""Files, pictures and arrays of any type become uint8 RGB batches in NCHW order."""
+"""Turns what a source delivers into uint8 RGB batches in NCHW order.
+
+Some files can be shown in more than one way. The main rendering is upright and on white, as a viewer shows it. A
+trainer may have ignored the EXIF orientation, dropped the alpha channel or laid the image on black, and its model then
+copies that. Those other renderings are the image's *variants*.
+"""
 
 import contextlib
-import io
-import itertools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from gpucopy.errors import InputError, brief
-from gpucopy.settings import Range
+from gpucopy.errors import brief
+from gpucopy.sources.codecs import decode_file, pixels_of
+from gpucopy.sources.values import BLACK, BitDepthError, Reading, quantise, to_rgb
 
-MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 2**30
-RANGE_SLACK = 1e-3  # of the range: room for rounding, and a quarter of a grey level
-CHANNELS = (1, 3, 4)
-# Unreadable kinds (HEIC, JPEG XL) are listed so that they give an error instead of being passed over.
-_COMMON = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
-SUFFIXES = (*_COMMON, ".gif", ".ppm", ".pgm", ".avif", ".heic", ".heif", ".jxl")
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+RUN_PIXELS = 2**17  # small images are joined up to this size, which still fits in a core's cache
 
 
 class Corrupt(NamedTuple):
@@ -32,147 +29,140 @@ class Corrupt(NamedTuple):
     reason: str
 
 
-# What a source delivers: a path, a file's bytes, a picture, or a whole batch in NCHW order.
-Raw = str | bytes | Image.Image | Corrupt | Tensor
+class FilePart(NamedTuple):
+    """An image file that lies uncompressed inside another file, where a worker can read it by itself."""
+
+    path: str
+    offset: int
+    size: int
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How one source's pixels are to be understood."""
+TOO_LARGE = Corrupt(f"it is larger than {MAX_FILE_BYTES:,} bytes")
 
-    role: str = "images"
-    value_range: Range = (0.0, 1.0)
-    resize: int | None = None
-    crop: int | None = None
-    skip_corrupt: bool = False
+# What a source delivers: an image file (its path, its place or its bytes), a picture, or a whole batch in NCHW order.
+Raw = str | FilePart | bytes | Corrupt | Image.Image | Tensor
 
 
 class Decoded(NamedTuple):
-    runs: list[Tensor]  # consecutive images of one size share a run
-    failures: dict[int, str]  # by position in the job
+    """The outcome of one job. A run is a batch (n, 3, h, w) of consecutive images, or what was made of it."""
+
+    runs: list[Any]
+    variant_runs: list[Any]
+    variant_counts: list[int]  # for each image that could be read
+    failures: dict[int, str]  # why the others could not, by position
 
 
-def decode(raws: Sequence[Raw], reading: Reading) -> Decoded:
-    # Pictures stay NumPy arrays until they are stacked: for a small one, each torch call is a noticeable cost.
-    parts: list[Tensor | np.ndarray] = []
+def decode(raws: Sequence[Raw], reading: Reading, finish: Callable[[Tensor], Any] = lambda run: run) -> Decoded:
+    """`finish` gets each run at once, so that it can shrink large images before the next ones are decoded."""
+    main, variants = _Runs(finish), _Runs(finish)
+    variant_counts: list[int] = []
     failures: dict[int, str] = {}
     for raw in raws:
         if isinstance(raw, Tensor):
-            parts.append(raw if raw.ndim == 2 else to_uint8(raw, reading))
-            continue
-        try:
-            parts.append(_decode_one(raw, reading))
-        except Exception as error:  # Pillow's decoders raise many types
-            failures[sum(map(len, parts)) + len(failures)] = brief(error)
-    runs = itertools.groupby(parts, key=lambda part: (part.shape[1:], isinstance(part, Tensor) and part.device))
-    return Decoded([_join(list(run)) for _, run in runs], failures)
+            orientations = [raw if raw.ndim == 2 else quantise(raw, reading)]
+        else:
+            try:
+                orientations = _decode_one(raw, reading)
+            except BitDepthError:
+                raise
+            except Exception as error:  # the decoders raise many types
+                failures[len(variant_counts) + len(failures)] = brief(error)
+                continue
+        batch = orientations[0]
+        main.add(batch if batch.ndim == 2 else to_rgb(batch))
+        for own_variants in _variants(orientations):
+            variant_counts.append(len(own_variants))
+            for variant in own_variants:
+                variants.add(variant)
+    return Decoded(main.close(), variants.close(), variant_counts, failures)
 
 
-def _join(parts: list[Any]) -> Tensor:
-    if isinstance(parts[0], np.ndarray):
-        return torch.from_numpy(np.concatenate(parts)).permute(0, 3, 1, 2)
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _decode_one(raw: str | FilePart | bytes | Corrupt | Image.Image, reading: Reading) -> list[Tensor]:
+    """uint8 (1, channels, h, w), for each of the image's orientations."""
+    arrays = [pixels_of(raw)] if isinstance(raw, Image.Image) else decode_file(read_bytes(raw))
+    return [quantise(torch.from_numpy(array[None].transpose(0, 3, 1, 2)), reading) for array in arrays]
+
+
+def read_bytes(raw: str | FilePart | bytes | Corrupt) -> bytes:
+    if isinstance(raw, Corrupt):
+        raise OSError(raw.reason)
+    if isinstance(raw, bytes):
+        return raw
+    if isinstance(raw, FilePart):
+        with Path(raw.path).open("rb") as file:
+            file.seek(raw.offset)
+            return file.read(raw.size)
+    with open(raw, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib costs as much as a small file's decoding)
+        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+            raise OSError(TOO_LARGE.reason)
+        return file.read()
+
+
+def _variants(orientations: list[Tensor]) -> list[list[Tensor]]:
+    """For each image of a batch, its renderings (1, 3, h, w) other than the main one."""
+    upright = orientations[0]
+    has_alpha = upright.ndim == 4 and upright.shape[1] == 4
+    if len(orientations) == 1 and not has_alpha:
+        return [[]] * len(upright)
+    variants = []
+    for row in range(len(upright)):
+        renderings = [each for batch in orientations for each in _backgrounds(batch[row : row + 1])]
+        variants.append(renderings[1:])
+    return variants
+
+
+def _backgrounds(image: Tensor) -> list[Tensor]:
+    """One image on white and, if it is transparent anywhere, also on black and without its alpha channel."""
+    if image.shape[1] != 4 or image[:, 3].min() == 255:
+        return [to_rgb(image)]
+    on_white, on_black, without_alpha = to_rgb(image), to_rgb(image, BLACK), image[:, :3]
+    is_new = not (without_alpha.equal(on_white) or without_alpha.equal(on_black))
+    return [on_white, on_black, without_alpha] if is_new else [on_white, on_black]
+
+
+class _Runs:
+    """Joins consecutive small batches of one shape, since each torch call costs as much as a small image."""
+
+    def __init__(self, finish: Callable[[Tensor], Any]) -> None:
+        self._finish = finish
+        self._finished: list[Any] = []
+        self._open: list[Tensor] = []
+        self._values = 0
+
+    def add(self, batch: Tensor) -> None:
+        if self._open and (batch.shape[1:], batch.device) != (self._open[0].shape[1:], self._open[0].device):
+            self.close()
+        self._open.append(batch)
+        self._values += batch.numel()
+        if self._values >= 3 * RUN_PIXELS:
+            self.close()
+
+    def close(self) -> list[Any]:
+        """Finish the open run, and return all the runs so far."""
+        if self._open:
+            self._finished.append(self._finish(join(self._open)))
+        self._open, self._values = [], 0
+        return self._finished
+
+
+def join(batches: list[Tensor]) -> Tensor:
+    """`torch.cat`, without the copy of a single batch."""
+    return batches[0] if len(batches) == 1 else torch.cat(batches)
+
+
+def count_of(raws: Iterable[Raw]) -> int:
+    return sum(len(raw) if isinstance(raw, Tensor) else 1 for raw in raws)
 
 
 def likely_pixels(raw: Raw) -> int:
-    """Without decoding it: a photograph takes about a bit a pixel."""
-    if isinstance(raw, Image.Image):
-        return raw.width * raw.height
+    """Without decoding it: a compressed photograph takes about one bit for each pixel."""
     if isinstance(raw, str):
         with contextlib.suppress(OSError):  # which decoding will name
             return 8 * os.stat(raw).st_size  # noqa: PTH116 (pathlib doubles the cost)
-    return raw.numel() // 3 if isinstance(raw, Tensor) else 8 * len(raw) if isinstance(raw, bytes) else 0
-
-
-def _decode_one(raw: str | bytes | Image.Image | Corrupt, reading: Reading) -> np.ndarray:
-    if isinstance(raw, Corrupt):
-        raise OSError(raw.reason)
+    if isinstance(raw, FilePart):
+        return 8 * raw.size
+    if isinstance(raw, bytes):
+        return 8 * len(raw)
     if isinstance(raw, Image.Image):
-        return _pixels(raw, reading)
-    try:
-        picture = Image.open(io.BytesIO(raw) if isinstance(raw, bytes) else raw, formats=_FORMATS)
-    except Image.UnidentifiedImageError:
-        raise OSError(f"it is not an image in any of the formats {', '.join(_FORMATS)}") from None
-    with picture:
-        check_size(picture.height, picture.width, "it")
-        if picture.format != "MPO" and getattr(picture, "is_animated", False):  # MPO: a camera's JPEG with previews
-            raise OSError("it holds several frames; save each as a file")
-        ImageOps.exif_transpose(picture, in_place=True)
-        return _pixels(picture, reading)
-
-
-def _pixels(picture: Image.Image, reading: Reading) -> np.ndarray:
-    """uint8 (1, h, w, 3)."""
-    if picture.mode == "RGB":
-        return np.frombuffer(picture.tobytes(), np.uint8).reshape(1, picture.height, picture.width, 3)
-    if picture.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
-        values = np.array(picture, dtype=np.float32)[..., None]
-        reading = reading if picture.mode == "F" else Reading("it", (0, 65535))
-    elif picture.has_transparency_data:
-        values = np.array(picture.convert("RGBA"))
-    else:
-        return _pixels(picture.convert("RGB"), reading)
-    return to_uint8(torch.from_numpy(values).permute(2, 0, 1)[None], reading).permute(0, 2, 3, 1).numpy()
-
-
-def check_size(height: int, width: int, what: str) -> None:
-    if not 0 < height * width <= MAX_PIXELS:
-        raise InputError(f"{what} declares {width} × {height} pixels; an image may have 1 to {MAX_PIXELS:,}")
-
-
-def channels_first(batch: Tensor, role: str) -> Tensor:
-    """(n, h, w), NHWC or NCHW as NCHW. Features, (n, d), pass unchanged."""
-    shape = tuple(batch.shape)
-    if batch.ndim == 2:
-        return batch
-    if batch.ndim == 3:
-        if shape[2] == 3:
-            raise InputError(f"{role} has shape {shape}, which looks like a single image; give a batch of them")
-        batch = batch[:, None]
-    elif batch.ndim != 4 or (shape[1] in CHANNELS) == (shape[3] in CHANNELS):
-        raise InputError(
-            f"{role} has shape {shape}. Images must be (n, h, w), or NCHW or NHWC with 1, 3 or 4 channels on "
-            "just one of those axes; features must be (n, d)."
-        )
-    elif shape[3] in CHANNELS:
-        batch = batch.permute(0, 3, 1, 2)
-    check_size(batch.shape[2], batch.shape[3], role)
-    return batch
-
-
-def to_uint8(batch: Tensor, reading: Reading) -> Tensor:
-    """Round as saving to an 8-bit file would. Grey becomes RGB, and transparent parts become white."""
-    if batch.dtype != torch.uint8:
-        low, high = stated_range(batch.dtype, reading)
-        values = batch.float()
-        check_within(float(values.amin()), float(values.amax()), batch.dtype, reading)
-        batch = ((values - low) * (255 / (high - low))).round_().clamp_(0, 255).to(torch.uint8)
-    if batch.shape[1] == 4:
-        batch = (255 - (255 - batch[:, :3]) * (batch[:, 3:] / 255)).round_().to(torch.uint8)
-    return batch if batch.shape[1] == 3 else batch.expand(-1, 3, -1, -1)
-
-
-def stated_range(dtype: torch.dtype, reading: Reading) -> Range:
-    return reading.value_range if dtype.is_floating_point else (0, {torch.bool: 1, torch.uint16: 65535}.get(dtype, 255))
-
-
-def check_within(least: float, most: float, dtype: torch.dtype, reading: Reading) -> None:
-    low, high = stated_range(dtype, reading)
-    if not np.isfinite([least, most]).all():
-        raise InputError(f"{reading.role} has NaN or infinite pixel values")
-    if least < low - RANGE_SLACK * (high - low) or most > high + RANGE_SLACK * (high - low):
-        advice = "State the true range, such as [-1, 1], and clamp a sampler's overshoot."
-        raise InputError(
-            f"{reading.role} has pixel values from {least:.4g} to {most:.4g}, outside "
-            + (f"value_range ({low:g}, {high:g}). {advice}" if dtype.is_floating_point else f"{low} to {high}")
-        )
-
-
-def check_fills(least: float, most: float, reading: Reading) -> None:
-    """Refuse floats that fit the stated range but plainly belong to another."""
-    low, high = reading.value_range
-    if -1 <= least < most <= 1 and ((low <= -0.5 and 0 <= least < 0.02) or high >= 100):
-        raise InputError(
-            f"{reading.role} has pixel values from {least:.4g} to {most:.4g}, which contradicts value_range "
-            f"({low:g}, {high:g}). Each role can have its own: value_range={{'generated': [-1, 1], 'train': [0, 1]}}"
-        )
+        return raw.width * raw.height
+    return raw.numel() // 3 if isinstance(raw, Tensor) else 0

@@ -1,63 +1,75 @@
-"""Sources whose images are encoded files: loose, or inside zip, tar or Parquet shards."""
+"""Loose image files: those below a folder, those of a list, or those that a metadata file names."""
 
-import bisect
-import functools
-import itertools
+import csv
+import json
 import os
-import re
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from gpucopy.errors import InputError, brief, import_extra
-from gpucopy.sources.decode import MAX_FILE_BYTES, SUFFIXES, Corrupt, Raw
-from gpucopy.sources.objects import IMAGE_KEYS
-from gpucopy.sources.source import Container, Source, file_stamp
-
-_DIGITS = re.compile(r"[0-9]+")
-_TOO_LARGE = Corrupt(f"it is larger than {MAX_FILE_BYTES:,} bytes")
+from gpucopy.errors import InputError
+from gpucopy.sources.decode import Raw
+from gpucopy.sources.label_files import METADATA_FILES, NAME_COLUMNS, Record, choose_column, read_records
+from gpucopy.sources.names import SIGNATURE_BYTES, is_hidden, is_litter, side_files
+from gpucopy.sources.saving import new_file
+from gpucopy.sources.source import Source, file_stamp
 
 
-def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts 2.png before 10.png."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
-
-
-def _is_litter(part: str) -> bool:
-    """Folders such as .ipynb_checkpoints hold second copies of their neighbours."""
-    return (part.startswith(".") and part not in (".", "..")) or part == "__MACOSX"
-
-
-def is_image_name(name: str) -> bool:
-    *folders, file = name.split("/")
-    return file.lower().endswith(SUFFIXES) and not file.startswith("._") and not any(map(_is_litter, folders))
-
-
-def walk(folder: str, prefix: str = "", seen: set[str] | None = None) -> Iterator[str]:
+def walk(folder: str, is_skipped: Callable[[str], bool] = lambda name: is_litter(name) or is_hidden(name)) -> list[str]:
     """The relative names of all files below a folder. Links are followed, to each folder once."""
-    seen = set() if seen is None else seen
-    if (real := os.path.realpath(folder)) in seen:
-        return
-    seen.add(real)
-    with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: (entry.is_symlink(), entry.name))
-    for entry in entries:
-        if not entry.is_dir():
-            yield prefix + entry.name
-        elif not _is_litter(entry.name):
-            yield from walk(entry.path, f"{prefix}{entry.name}/", seen)
+    seen = set()
+
+    def below(path: str, prefix: str) -> Iterator[str]:
+        real_path = os.path.realpath(path)
+        if real_path in seen:
+            return
+        seen.add(real_path)
+        folders = []
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    yield prefix + entry.name
+                elif not is_skipped(entry.name):
+                    folders.append(entry)
+        # Links last, so that a folder which is also linked to goes by its own name.
+        for entry in sorted(folders, key=lambda entry: (entry.is_symlink(), entry.name)):
+            yield from below(entry.path, f"{prefix}{entry.name}/")
+
+    try:
+        return sorted(below(folder, ""))
+    except OSError as error:
+        raise unreadable(error) from error
+
+
+def unreadable(error: OSError) -> InputError:
+    is_dangling = isinstance(error, FileNotFoundError) and Path(error.filename).is_symlink()
+    reason = f"it links to {Path(error.filename).readlink()}, which is not there" if is_dangling else error.strerror
+    return InputError(f"{error.filename} may hold images, but cannot be read: {reason}. Mend it, or move it away.")
+
+
+def read_start(path: str | Path) -> bytes:
+    """Enough of a file to tell whether it is an image."""
+    file_path = Path(path)
+    try:
+        if file_path.exists() and not file_path.is_file():  # reading a pipe would wait for ever
+            return b""
+        with file_path.open("rb") as file:
+            return file.read(SIGNATURE_BYTES)
+    except OSError as error:
+        raise unreadable(error) from error
 
 
 class Files(Source):
+    """`names` are relative to `folder`, or else to the working directory."""
+
+    is_encoded = True
+
     def __init__(self, names: list[str], folder: Path | None = None) -> None:
         self.names, self.count, self.path = names, len(names), folder
         self._root = str((folder or Path()).resolve())
 
     def _paths(self, span: range) -> list[str]:
-        return [os.path.join(self._root, self.names[index]) for index in span]  # noqa: PTH118
+        return [os.path.join(self._root, self.names[index]) for index in span]  # noqa: PTH118 (pathlib is slow)
 
     def fetch(self, span: range) -> list[Raw]:
         return list(self._paths(span))
@@ -65,100 +77,69 @@ class Files(Source):
     def name(self, index: int) -> str:
         return self.names[index]
 
+    def files(self) -> list[str]:
+        return self._paths(range(self.count))
+
     def origin(self) -> str:
         return self._root if self.path else f"{self._paths(range(1))[0]} and {self.count - 1} more"
 
     def stamp(self, span: range) -> str | None:
         try:
             return "\n".join(map(file_stamp, self._paths(span)))
-        except OSError:  # a broken link, which decoding will name
+        except OSError:  # a dangling link, which decoding will name
             return None
 
+    def home(self) -> Path:
+        folders = {Path(os.path.normpath(file)).parent for file in self.files()}
+        return Path(os.path.commonpath([*folders, self._root] if self.path else list(folders)))
 
-class Zip(Container):
-    def __init__(self, path: Path, label: str) -> None:
-        super().__init__(path, label)
-        members = [member for member in self._archive.infolist() if is_image_name(member.filename)]
-        self.members = sorted(members, key=lambda member: natural_order(member.filename))
-        self.count = len(members)
-        self.close()
+    def copy_to(self, folder: Path, positions: Sequence[int]) -> None:
+        home = self.home()
+        images = [Path(os.path.normpath(file)) for file in self.files()]
+        chosen = [images[position] for position in positions]
+        image_folders = {image.parent for image in chosen}
+        neighbours = [file.as_posix() for each in image_folders for file in each.iterdir() if file.is_file()]
+        beside = side_files([image.as_posix() for image in images], neighbours)
+        for file in {*chosen, *(Path(name) for image in chosen for name in beside[image.as_posix()])}:
+            with file.open("rb") as original, new_file(folder / file.relative_to(home)) as copy:
+                shutil.copyfileobj(original, copy)
 
-    @functools.cached_property
-    def _archive(self) -> zipfile.ZipFile:
-        return zipfile.ZipFile(self.path)
-
-    def _read(self, member: zipfile.ZipInfo) -> Raw:
-        try:
-            return self._archive.read(member) if member.file_size <= MAX_FILE_BYTES else _TOO_LARGE
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # RuntimeError: a password
-            return Corrupt(brief(error))
-
-    def fetch(self, span: range) -> list[Raw]:
-        return [self._read(self.members[index]) for index in span]
-
-    def name(self, index: int) -> str:
-        return f"{self.label}/{self.members[index].filename}"
+        above = {each for image_folder in image_folders for each in (image_folder, *image_folder.parents)}
+        for metadata in (each / name for each in above if each.is_relative_to(home) for name in METADATA_FILES):
+            if metadata.is_file():
+                _copy_metadata(metadata, set(chosen), folder / metadata.relative_to(home))
 
 
-class Tar(Container):
-    """Members come in the archive's own order, which is the only cheap one once it is compressed."""
+class Manifest(Files):
+    """The images that a metadata file names, as in a Hugging Face image folder."""
 
-    def __init__(self, path: Path, label: str) -> None:
-        super().__init__(path, label)
-        self.members = [member for member in self._archive if not member.isdir() and is_image_name(member.name)]
-        self.count = len(self.members)
-        # tarfile takes a cut between two members for the end, which would lose the rest silently.
-        self._archive.fileobj.seek(self._archive.offset)
-        if self._archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise InputError(f"{path} is cut short or damaged after {self.count} images")
-        self.close()
+    def __init__(self, path: Path) -> None:
+        super().__init__([name for name, _ in _named_records(path)], path.parent)
+        self._manifest = path.resolve()
 
-    @functools.cached_property
-    def _archive(self) -> Any:
-        return tarfile.open(self.path)
-
-    def _read(self, member: tarfile.TarInfo) -> Raw:
-        try:
-            return self._archive.extractfile(member).read() if member.size <= MAX_FILE_BYTES else _TOO_LARGE
-        except KeyError:
-            return Corrupt("it links to a file outside the archive")
-
-    def fetch(self, span: range) -> list[Raw]:
-        return [self._read(self.members[index]) for index in span]
-
-    def name(self, index: int) -> str:
-        return f"{self.label}/{self.members[index].name}"
+    def origin(self) -> str:
+        return str(self._manifest)
 
 
-class Parquet(Container):
-    """A Hugging Face image column (bytes and path), or a column of plain bytes."""
+def _named_records(metadata: Path) -> list[tuple[str, Record]]:
+    """Each row of a metadata file, with the name of its image."""
+    named = []
+    for line, record in read_records(metadata).items():
+        column = choose_column(record, NAME_COLUMNS)
+        if column is None or not record[column]:
+            raise InputError(f"line {line} of {metadata} has no file_name, so it names no image")
+        named.append((str(record[column]).strip().replace("\\", "/"), record))
+    return named
 
-    def __init__(self, path: Path, label: str) -> None:
-        super().__init__(path, label)
-        schema, metadata = self._archive.schema_arrow, self._archive.metadata
-        columns = [field.name for field in schema if re.match(r"(large_)?binary|struct<.*bytes: ", str(field.type))]
-        named = [column for column in columns if column in IMAGE_KEYS] or columns
-        if len(named) != 1:
-            raise InputError(f"{path} must have one image column; its columns are {', '.join(schema.names)}")
-        self.column, self.count = named[0], metadata.num_rows
-        sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-        self.starts = [0, *itertools.accumulate(sizes)]
-        self.close()
 
-    @functools.cached_property
-    def _archive(self) -> Any:
-        return import_extra("pyarrow.parquet", "parquet").ParquetFile(self.path)
-
-    def close(self) -> None:
-        super().close()
-        self._group: tuple[int, Any] = (-1, None)
-
-    def _read(self, index: int) -> Raw:
-        group = bisect.bisect_right(self.starts, index) - 1
-        if group != self._group[0]:
-            self._group = group, self._archive.read_row_group(group, [self.column])[0]
-        cell = self._group[1][index - self.starts[group]].as_py()
-        return (cell["bytes"] if isinstance(cell, dict) else cell) or Corrupt("its row holds no bytes")
-
-    def fetch(self, span: range) -> list[Raw]:
-        return [self._read(index) for index in span]
+def _copy_metadata(metadata: Path, images: set[Path], target: Path) -> None:
+    """Only the rows of `images`, since a loader fails on a row whose image is missing."""
+    named = _named_records(metadata)
+    rows = [record for name, record in named if Path(os.path.normpath(metadata.parent / name)) in images]
+    with target.open("x", encoding="utf-8", newline="") as file:
+        if metadata.suffix == ".jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        elif named:
+            writer = csv.DictWriter(file, list({column: None for _, record in named for column in record}))
+            writer.writeheader()
+            writer.writerows(rows)

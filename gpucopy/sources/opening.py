@@ -1,10 +1,10 @@
-"""Works out what kind of source a user gave."""
+"""Works out what kind of source a user gave. A new kind is a `Source` and a row in one of the tables here."""
 
-import glob
-import inspect
+import itertools
 import os
 import re
 import tarfile
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable
@@ -15,150 +15,212 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpucopy.errors import GpucopyError, InputError, brief, import_extra
+from gpucopy.errors import GpucopyError, InputError, brief
+from gpucopy.sources import named
+from gpucopy.sources.archives import Tar, Zip
 from gpucopy.sources.arrays import Array, ArrayFile
-from gpucopy.sources.decode import SUFFIXES
-from gpucopy.sources.files import Files, Parquet, Tar, Zip, is_image_name, natural_order, walk
-from gpucopy.sources.objects import Items, Loader, StoredItems, Stream
-from gpucopy.sources.source import Chain, Container, Source, file_stamp
+from gpucopy.sources.files import Files, Manifest, read_start, walk
+from gpucopy.sources.names import (
+    TEXT_SUFFIXES,
+    has_image_suffix,
+    is_hidden,
+    is_image,
+    is_litter,
+    natural_order,
+    without_hidden,
+    without_masks,
+)
+from gpucopy.sources.objects import Items, Loader, Stream
+from gpucopy.sources.parquet import Parquet
+from gpucopy.sources.patterns import Matches, expand
+from gpucopy.sources.source import Chain, Container, NotImagesError, Source
 
-_CONTAINERS: dict[tuple[str, ...], Callable[[Path, str], Container]] = {
-    (".npy", ".npz"): ArrayFile,
-    (".zip",): Zip,
-    (".tar", ".tar.gz", ".tgz"): Tar,
-    (".parquet",): Parquet,
+# Files that hold many images, by suffix. A folder or a pattern may have many such shards.
+CONTAINERS: dict[str, Callable[[Path, str], Container]] = {
+    ".npy": ArrayFile,
+    ".npz": ArrayFile,
+    ".zip": Zip,
+    ".tar": Tar,
+    ".tar.gz": Tar,
+    ".tgz": Tar,
+    ".parquet": Parquet,
 }
 
+# Sources that are named by text, by its start. Each function takes the whole text and the role.
+PREFIXES: dict[str, Callable[[str, str], Source]] = {
+    "hf:": named.open_hugging_face,
+    "torchvision:": named.open_torchvision,
+}
 
+_MANIFEST_SUFFIXES = (".jsonl", ".csv", ".tsv")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?![a-z])")
 
 
 def is_container_name(name: str) -> bool:
-    return name.lower().endswith(sum(_CONTAINERS, ())) and not Path(name).name.startswith(".")
+    return name.lower().endswith(tuple(CONTAINERS)) and not is_hidden(Path(name).name)
 
 
 def open_source(given: Any, role: str) -> Source | Stream:
     if isinstance(given, Source | Stream):
         return given
-    if isinstance(given, str | os.PathLike):
-        return _open_text(os.fspath(given), role)
+    if texts := as_texts(given):
+        return _open_texts(texts, role)
     if isinstance(given, Tensor | np.ndarray):
         return Array(given, role)
     if isinstance(given, DataLoader):
-        ordered = given.batch_sampler is not None and not isinstance(given.dataset, IterableDataset)
-        return Loader(given, role) if ordered else Stream(given, role)
-    if isinstance(given, list | tuple):
-        if given and all(isinstance(part, str | os.PathLike) for part in given):
-            return _open_paths([os.fspath(part) for part in given], role)
-    elif hasattr(given, "__getitem__") and hasattr(given, "__len__") and not isinstance(given, IterableDataset | dict):
+        is_ordered = given.batch_sampler is not None and not isinstance(given.dataset, IterableDataset)
+        return Loader(given, role) if is_ordered else Stream(given, role)
+    if isinstance(given, dict):
+        raise InputError(f"{role} is a dict with the keys {', '.join(map(str, given)):.200}. Give one of its values.")
+    is_indexable = hasattr(given, "__getitem__") and hasattr(given, "__len__")
+    if is_indexable and not isinstance(given, list | tuple | IterableDataset):  # a list may hold whole batches
         return Items(given, role)
-    if isinstance(given, Iterable) and not isinstance(given, dict):
+    if isinstance(given, Iterable):
         return Stream(given, role)
     raise InputError(f"{role} must be a path, tensor, array, Dataset, DataLoader or iterable, not {type(given)}")
 
 
-def _open_text(text: str, role: str) -> Source:
-    path = Path(text).expanduser()
-    if text.startswith(("torchvision:", "hf:")):
-        return _named_dataset(text, role)
-    if not text or not path.exists():
-        if matches := glob.glob(str(path), recursive=True) if text else []:  # noqa: PTH207
-            folders = {Path(match) for match in matches if Path(match).is_dir()}
-            outermost = [match for match in matches if not folders or folders.isdisjoint(Path(match).parents)]
-            return _open_paths(sorted(outermost, key=natural_order), role)
-        raise InputError(f"{role}: there is no file or folder {text!r}")
-    if not path.is_dir():
-        return Files([str(path)]) if is_image_name(path.name) else _open_container(path, path.name)
-    if (path / "state.json").exists() and any(path.glob("*.arrow")):
-        dataset = import_extra("datasets", "datasets").load_from_disk(str(path))
-        return StoredItems(dataset, role, str(path.resolve()), _arrow_stamp(dataset))
-    return _open_folder(path, role)
+def as_texts(given: Any) -> list[str]:
+    """The paths, patterns or names that were given; none if it is an object."""
+    parts = given if isinstance(given, list | tuple) else [given]
+    return list(map(os.fspath, parts)) if all(isinstance(part, str | os.PathLike) for part in parts) else []
 
 
-def _open_paths(paths: list[str], role: str) -> Source:
-    if all(path.lower().endswith(SUFFIXES) for path in paths):
-        return Files(paths)
-    return Chain([_open_text(path, role) for path in paths])
+def given_paths(given: Any, role: str) -> list[str]:
+    """The files and folders that were given or matched, without opening any."""
+    if isinstance(given, Source):
+        return [str(given.path)] if given.path else given.files()
+    paths = []
+    for text in as_texts(given):
+        if _is_image_path(text):
+            paths.append(os.path.expanduser(text))  # noqa: PTH111
+        elif not text.startswith(tuple(PREFIXES)):
+            paths += [path for matches in expand(text, role) for path in matches.paths]
+    return paths
+
+
+def given_files(given: Any, role: str) -> list[str]:
+    """The files that `open_source` would take images from, judged by their names alone."""
+    if isinstance(given, Source):
+        return given.files()
+    files = []
+    for path in given_paths(given, role):
+        if os.path.isdir(path):  # noqa: PTH112 (pathlib is slow)
+            inside = [f"{path}{os.sep}{name}" for name in walk(path)]
+            files += list(filter(has_image_suffix, inside)) or inside
+        else:
+            files.append(path)
+    return [file for file in files if not file.lower().endswith(TEXT_SUFFIXES)]
+
+
+def _is_image_path(text: str) -> bool:
+    """In a list, a missing image is named or skipped as a corrupt one is."""
+    return has_image_suffix(text) and not any(character in text for character in "*?[{")
+
+
+def _open_texts(texts: list[str], role: str) -> Source:
+    parts: list[str | Source] = []  # a loose image stays a path for now
+    for text in texts:
+        opener = next((opener for prefix, opener in PREFIXES.items() if text.startswith(prefix)), None)
+        if opener:
+            parts.append(opener(text, role))
+        elif len(texts) > 1 and _is_image_path(text):
+            parts.append(os.path.expanduser(text))  # noqa: PTH111
+        else:
+            parts += [_open_path(path, role) for matches in expand(text, role) for path in _meant(matches)]
+
+    sources: list[Any] = []
+    for are_images, group in itertools.groupby(parts, key=lambda part: isinstance(part, str)):
+        neighbours: list[Any] = list(group)
+        sources += [Files(neighbours)] if are_images else neighbours
+    if not sources:
+        raise InputError(f"{role}: {texts[0]!r} matches no images")
+    return sources[0] if len(sources) == 1 else Chain(sources)
+
+
+def _meant(matches: Matches) -> list[str]:
+    """Of a wildcard's matches, those that a folder's listing would keep."""
+    if not matches.by_wildcard:
+        return matches.paths
+    folders = set(filter(os.path.isdir, matches.paths))
+    images, shards = _classify([path for path in matches.paths if path not in folders], Path())
+    meant = {*images, *shards, *(folder for folder in folders if not is_litter(Path(folder).name))}
+    return [path for path in matches.paths if path in meant]
+
+
+def _open_path(text: str, role: str) -> str | Source:
+    if not os.path.isdir(text) and has_image_suffix(text):  # noqa: PTH112 (pathlib is slow)
+        return text
+    path = Path(text)
+    if path.is_dir():
+        return named.open_saved_dataset(path, role) if named.is_saved_dataset(path) else _open_folder(path, role)
+    if path.suffix.lower() in _MANIFEST_SUFFIXES:
+        return Manifest(path)
+    if not is_container_name(text) and is_image(path.name, lambda _: read_start(path)):
+        return text
+    return _open_container(path, path.name)
+
+
+def _classify(names: list[str], folder: Path) -> tuple[list[str], list[str]]:
+    """The images, and the shards that may hold some, among the files with these names in `folder`."""
+    images, shards = [], []
+    for name in names:
+        if not has_image_suffix(name) and is_container_name(name):
+            shards.append(name)
+        elif is_image(name, lambda name: read_start(folder / name)):
+            images.append(name)
+    return without_masks(images), [name for name in shards if not _is_metadata(folder / name)]
+
+
+def _is_metadata(path: Path) -> bool:
+    """img2dataset describes 00000.tar, or the folder 00000, in 00000.parquet. Hugging Face has metadata.parquet."""
+    if path.suffix != ".parquet":
+        return False
+    describes_shard = path.stem.isdigit() and (path.with_suffix(".tar").exists() or path.with_suffix("").is_dir())
+    return describes_shard or path.stem == "metadata"
 
 
 def _open_folder(folder: Path, role: str) -> Source:
-    names = sorted(walk(str(folder)), key=natural_order)
-    images = [name for name in names if name.lower().endswith(SUFFIXES) and is_image_name(name)]
-    shards = list(filter(is_container_name, names))
-    if not images and not shards:
+    names = sorted(walk(str(folder), is_skipped=is_litter), key=natural_order)
+    images, shards = _classify(names, folder)
+    images, shards = without_hidden(images, folder), without_hidden(shards, folder)
+    if images:
+        _check_no_other_images(folder, images, shards, role)
+        return Files(images, folder)
+    if not shards:
         raise InputError(f"{role}: the folder {folder} holds no images ({len(names)} other files)")
-    if not images:
-        if len({frozenset(_SPLIT.findall(name.lower())) for name in shards} - {frozenset()}) > 1:
-            raise InputError(
-                f"{role}: {folder} holds several splits. Name one, by its folder or a pattern such as '*train*'."
-            )
-        return Chain([_open_container(folder / name, name) for name in shards], folder)
+    splits = {frozenset(_SPLIT.findall(name.lower())) for name in shards} - {frozenset()}
+    if len(splits) > 1:
+        raise InputError(
+            f"{role}: {folder} holds several splits. Name one, by its folder or a pattern such as '*train*'."
+        )
+    return Chain([_open_container(folder / name, name) for name in shards], folder)
+
+
+def _check_no_other_images(folder: Path, images: list[str], shards: list[str], role: str) -> None:
+    """Beside loose images, an array or an archive may hold labels, the same images again, or others."""
     for name in shards:
-        if _holds_images(folder / name):
+        try:
+            holds_images = _open_container(folder / name, name).holds_images
+        except NotImagesError:
+            continue
+        except GpucopyError as error:
+            warnings.warn(f"{role}: {name} is left out, though it may hold images. {error}", stacklevel=2)
+            continue
+        if holds_images:
             raise InputError(
                 f"{role}: {folder} holds both image files, such as {images[0]}, and images inside {name}. "
                 "Name that file, or give a pattern such as 'folder/**/*.png'."
             )
-    return Files(images, folder)
-
-
-def _holds_images(path: Path) -> bool:
-    try:
-        container = _open_container(path, path.name)
-    except GpucopyError:
-        return False
-    return len(container.shape) > 2 if isinstance(container, ArrayFile) else container.count > 0
 
 
 def _open_container(path: Path, label: str) -> Container:
-    for suffixes, kind in _CONTAINERS.items():
-        if path.name.lower().endswith(suffixes):
-            try:
-                return kind(path, label)
-            except InputError:
-                raise
-            except (OSError, ValueError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
-                raise InputError(f"{path} could not be read: {brief(error)}") from error
-    raise InputError(f"{path} is not a folder, an image, or one of {', '.join(sum(_CONTAINERS, ()))}")
-
-
-def _named_dataset(text: str, role: str) -> Source:
-    """`torchvision:NAME:SPLIT[:ROOT]` or `hf:NAME:SPLIT`."""
-    library, name, split, root = [*text.split(":", 3), "", ""][:4]
-    if not split:
-        raise InputError(f"{text!r} must name a split, such as '{library}:{name}:train'")
-    load = import_extra("datasets", "datasets").load_dataset if library == "hf" else _torchvision_dataset
+    kind = next((kind for suffix, kind in CONTAINERS.items() if path.name.lower().endswith(suffix)), None)
+    if kind is None:
+        raise InputError(f"{path} is not a folder, an image, or one of {', '.join([*CONTAINERS, *_MANIFEST_SUFFIXES])}")
     try:
-        dataset = load(name, split=split, **({"root": root} if root else {}))
-    except Exception as error:  # each data set fails in its own way
-        raise InputError(f"{text} could not be loaded: {brief(error)}") from error
-    if library == "hf":
-        return StoredItems(dataset, role, text, _arrow_stamp(dataset))
-    # Which of the files below its root a data set reads, only it knows.
-    folder = Path(dataset.root).resolve()
-    files = (folder / name for name in walk(str(folder)))
-    return StoredItems(
-        dataset, role, f"{text} in {folder}", "\n".join(file_stamp(file) for file in files if file.exists())
-    )
-
-
-def _arrow_stamp(dataset: Any) -> str | None:
-    """None if the rows only point at image files, which can change without them."""
-    is_linked = any(
-        isinstance(cell, dict) and cell.get("path") and not cell.get("bytes")
-        for row in dataset.data.slice(0, 1).to_pylist()
-        for cell in row.values()
-    )
-    files = [file_stamp(file["filename"]) for file in dataset.cache_files]
-    return "\n".join([dataset._fingerprint, *files]) if files and not is_linked else None
-
-
-def _torchvision_dataset(name: str, split: str, root: str = "data") -> Any:
-    from torchvision import datasets
-
-    kind = getattr(datasets, name)
-    accepted = inspect.signature(kind).parameters
-    if "train" in accepted and split not in ("train", "test"):
-        raise ValueError("its splits are train and test")
-    options: dict[str, Any] = {"train": split == "train"} if "train" in accepted else {"split": split}
-    return kind(root, **options, **({"download": True} if "download" in accepted else {}))
+        return kind(path, label)
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
+        raise InputError(f"{path} could not be read: {brief(error)}") from error
