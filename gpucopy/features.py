@@ -1,5 +1,7 @@
 """Checks that turn what a user passes as features into (n, d) tensors."""
 
+import itertools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from gpucopy.errors import InputError, brief
 from gpucopy.hardware import Device, fits_on, pick_device
+from gpucopy.memory import in_batches, is_out_of_memory
 
 Features = Tensor | np.ndarray
 
@@ -33,22 +36,31 @@ def magnitude(values: Tensor) -> float:
     return float(torch.maximum(most, -least))
 
 
-def slabs(width: int, most: int) -> list[slice]:
-    """Equal stretches of at most `most` rows."""
-    count = -(-width // most)
-    return [slice(width * number // count, width * (number + 1) // count) for number in range(count)]
+def split_evenly(count: int, most: int) -> list[slice]:
+    """The fewest consecutive slices of range(count) that hold at most `most` each, as equal in length as can be.
+
+    >>> split_evenly(10, most=4)
+    [slice(0, 3, None), slice(3, 6, None), slice(6, 10, None)]
+    """
+    parts = math.ceil(count / most)
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 def map_rows(function: Callable[[Tensor], Tensor], rows: Tensor, step: int) -> Tensor:
-    """`function` of `step` rows at a time, written in place.
+    """`function` of `step` rows at a time, or of fewer if memory runs out. It gives a row for each that it is given.
 
-    A list of small results would pin the large temporaries between them in malloc's heap: gigabytes, at a million rows.
+    The results are written into one tensor as they come. A list of small results would pin the large temporaries
+    between them in malloc's heap: gigabytes, at a million rows.
     """
-    first = function(rows[:step])
+    if not len(rows):
+        return function(rows)
+    results = in_batches(lambda batch: function(rows[batch]), len(rows), step)
+    first = next(results)
     whole = first.new_empty((len(rows), *first.shape[1:]))
-    whole[:step] = first
-    for start in range(step, len(rows), step):
-        whole[start : start + step] = function(rows[start : start + step])
+    start = 0
+    for result in itertools.chain([first], results):
+        whole[start : start + len(result)] = result
+        start += len(result)
     return whole
 
 
@@ -67,13 +79,14 @@ def as_features(values: Any, role: str, minimum: int) -> Tensor:
             "gpucopy.embed turns images into features."
         )
     check_count(len(features), role, minimum)
-    wide = features.dtype in (torch.float64, torch.int32, torch.int64)
-    return features.to(torch.float64 if wide else torch.float32).contiguous()
+    needs_float64 = features.dtype in (torch.float64, torch.int32, torch.int64)
+    return features.to(torch.float64 if needs_float64 else torch.float32).contiguous()
 
 
 def check_finite(features: Tensor, role: str) -> Tensor:
     if len(features) and not magnitude(features) <= MAX_MAGNITUDE:
-        bad = (~(features.abs().amax(1).double() <= MAX_MAGNITUDE)).nonzero()[:, 0]
+        largest = torch.linalg.vector_norm(features, ord=torch.inf, dim=1).double()
+        bad = (largest.isnan() | (largest > MAX_MAGNITUDE)).nonzero()[:, 0]
         raise InputError(
             f"{role} has NaN or infinite values (or values beyond {MAX_MAGNITUDE:g}) in {len(bad)} of its "
             f"{len(features)} rows, first in row {int(bad[0])}"
@@ -93,18 +106,24 @@ def check_dimensions(advice: str = "Embed every set with the same backbone.", /,
 
 
 def check_sets(device: Device, minimum: int, **sets: Any) -> tuple[torch.device, list[Any]]:
-    """Check feature sets against each other and put those that fit on the device. A missing set stays None."""
-    checked = {role: None if values is None else check_features(values, role, minimum) for role, values in sets.items()}
-    return place_sets(device, **checked)
+    """Check feature sets against each other and put those that fit on the device. A missing set stays None.
 
-
-def place_sets(device: Device, **sets: Tensor | None) -> tuple[torch.device, list[Any]]:
-    given = {role: features for role, features in sets.items() if features is not None}
+    Returns the device and the sets. Without a `device`, it is the sets' own GPU, else any GPU, else the CPU.
+    """
+    given = {role: check_features(values, role, minimum) for role, values in sets.items() if values is not None}
     check_dimensions(**{role: features.shape[1] for role, features in given.items()})
-    chosen = pick_device(device or next((features.device for features in given.values() if features.is_cuda), None))
+    own_gpu = next((features.device for features in given.values() if features.is_cuda), None)
+    chosen = pick_device(device or own_gpu)
     return chosen, [place(given[role], chosen) if role in given else None for role in sets]
 
 
 def place(values: Tensor, device: torch.device) -> Tensor:
     """Move to the device, unless too large for it: what stays on the host is streamed from there."""
-    return values if values.device == device or not fits_on(device, values.nbytes) else values.to(device)
+    if values.device == device:
+        return values
+    try:
+        return values.to(device) if fits_on(device, values.nbytes) else values
+    except RuntimeError as error:  # free memory may be fragmented, or taken by another process since it was counted
+        if not is_out_of_memory(error):
+            raise
+        return values

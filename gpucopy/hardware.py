@@ -1,14 +1,13 @@
 """Every choice that depends on the device, and the guards around torch's global state."""
 
 import functools
-import importlib.util
 import multiprocessing
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -20,24 +19,43 @@ Device = str | torch.device | None
 
 @dataclass(frozen=True)
 class Tiling:
-    """How much is worked on at once: what fits the caches on a CPU, what fills the chip on a GPU."""
+    """How much is worked on at once: what fits the caches on a CPU, and what fills the chip on a GPU."""
 
-    shard: int  # database values (rows × dimensions) screened together
+    shard_values: int  # database values (rows × dimensions) that a search prepares together
     shard_rows: int
-    slab: int  # rows in one product
-    scores: int  # query-row scores held at once
+    tile_rows: int  # database rows in one matrix product
+    scores: int  # scores of query-row pairs that are held at once
     values: int  # elements in one step of an element-wise pass
     batch: int  # images in a forward pass
     matched: int  # images compared with their candidates at once
 
+    def halved(self, times: int = 1) -> "Tiling":
+        return Tiling(*(max(1, size >> times) for size in astuple(self)))
 
-# A CPU tile stays under 32 MiB, above which malloc maps fresh pages for every one.
-_CPU = Tiling(shard=2**27, shard_rows=2**18, slab=2**14, scores=7 * 2**20, values=2**18, batch=8, matched=32)
-_CUDA = Tiling(shard=2**31, shard_rows=2**21, slab=2**21, scores=2**27, values=2**26, batch=256, matched=2048)
+
+# A CPU's scores stay under 32 MiB, above which malloc maps fresh pages for every tile.
+_CPU = Tiling(
+    shard_values=2**26, shard_rows=2**18, tile_rows=2**14, scores=7 * 2**20, values=2**18, batch=8, matched=32
+)
+_CUDA = Tiling(
+    shard_values=2**31, shard_rows=2**21, tile_rows=2**21, scores=2**27, values=2**26, batch=256, matched=2048
+)
+_halvings = ContextVar("halvings", default=0)
 
 
 def tiling(device: torch.device) -> Tiling:
-    return _CUDA if device.type == "cuda" else _CPU
+    sizes = _CUDA if device.type == "cuda" else _CPU
+    return sizes.halved(_halvings.get()) if _halvings.get() else sizes
+
+
+@contextmanager
+def halved_tiling(times: int) -> Iterator[None]:
+    """Within this block, every size in `tiling` is halved `times` more times."""
+    token = _halvings.set(_halvings.get() + times)
+    try:
+        yield
+    finally:
+        _halvings.reset(token)
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -50,8 +68,9 @@ def pick_device(device: Device = None) -> torch.device:
         return torch.device("cpu")
     if chosen.type != "cuda":
         raise InputError(f"device must be 'cpu' or 'cuda', not {device!r}: exact distances need float64")
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device {str(chosen)!r} was asked for, but torch sees {torch.cuda.device_count()} GPUs")
+    gpus = torch.cuda.device_count()
+    if (chosen.index or 0) >= gpus:
+        raise InputError(f"device {str(chosen)!r} was asked for, but torch sees {gpus} GPUs")
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
@@ -59,8 +78,9 @@ def fits_on(device: torch.device, size: int) -> bool:
     """Whether `size` bytes can live on the device and leave room to work, and to train."""
     if device.type != "cuda":
         return True
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return size < (torch.cuda.mem_get_info(device)[0] + cached) // 4
+    unreserved, _total = torch.cuda.mem_get_info(device)
+    reserved_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return size < (unreserved + reserved_but_unused) // 4
 
 
 @functools.cache
@@ -71,12 +91,17 @@ def cpu_has(*instructions: str) -> bool:
 
 
 def inner_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right.T`. On AMD's processors MKL leaves AVX-512 unused, where a 1 × 1 convolution is twice as fast."""
-    if left.is_cpu and left.dtype == torch.float32 and cpu_has("avx512_f"):
-        # Not conv2d, which takes another path on one thread, and so would round differently under torchrun.
-        image, filters = left[None, None].permute(0, 3, 1, 2), right[:, :, None, None]
-        return torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), 1)[0, :, 0].T
-    return left @ right.T
+    """`left @ right.T`: (m, d) and (n, d) to (m, n).
+
+    On AMD's processors MKL leaves AVX-512 unused, and the same product as a 1 × 1 convolution is twice as fast.
+    """
+    if not (left.is_cpu and left.dtype == torch.float32 and cpu_has("avx512_f")):
+        return left @ right.T
+    image = left[None, None].permute(0, 3, 1, 2)  # (1, d, 1, m)
+    filters = right[:, :, None, None]  # (n, d, 1, 1)
+    # Not conv2d, which takes another path on one thread, and so would round differently under torchrun.
+    maps = torch.mkldnn_convolution(image, filters, None, padding=(0, 0), stride=(1, 1), dilation=(1, 1), groups=1)
+    return maps[0, :, 0].T
 
 
 def network_dtype(device: torch.device) -> torch.dtype:
@@ -84,45 +109,6 @@ def network_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
     return torch.bfloat16 if cpu_has("avx512_bf16", "amx_bf16") else torch.float32
-
-
-@functools.cache
-def jit_instructions() -> frozenset[str]:
-    """The instruction sets that Numba compiles for here, by LLVM's names."""
-    if not cpu_has("avx2"):
-        return frozenset()
-    try:
-        import numba.core.codegen
-    except ImportError:  # also when NumPy is newer than it supports
-        return frozenset()
-
-    config: Any = numba.config
-    features = numba.core.codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return frozenset(name[1:] for name in features.split(",") if name.startswith("+") and not config.DISABLE_JIT)
-
-
-def has_vnni() -> bool:
-    return not jit_instructions().isdisjoint(["avx512vnni", "avxvnni"])
-
-
-def runs_numba(device: torch.device) -> bool:
-    return device.type == "cpu" and "avx2" in jit_instructions()
-
-
-def int16_pays(device: torch.device) -> bool:
-    """Whether the int16 product outruns torch's best. AVX-512 without VNNI would only have it at half the width."""
-    if not runs_numba(device) or cpu_has("amx_bf16"):
-        return False
-    return "avx512vnni" in jit_instructions() or not cpu_has("avx512_f")
-
-
-@functools.cache
-def runs_triton(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    # Triton builds its launcher with a C compiler, which slim containers lack.
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler and importlib.util.find_spec("triton"))
 
 
 def usable_cores() -> int:
@@ -148,8 +134,9 @@ def exact_math() -> Iterator[None]:
         # Parents first: whatever still differs afterwards was set explicitly, and so can be put back exactly.
         stack.callback(setattr, backends, "fp32_precision", backends.fp32_precision)
         backends.fp32_precision = "ieee"
-        cuda, mkldnn = (backends.cudnn, backends.cuda.matmul, backends.cudnn.conv), backends.mkldnn
-        for level in (*cuda, mkldnn.matmul, mkldnn.conv):
+        cuda_levels = backends.cudnn, backends.cuda.matmul, backends.cudnn.conv
+        cpu_levels = backends.mkldnn.matmul, backends.mkldnn.conv
+        for level in (*cuda_levels, *cpu_levels):
             if level.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, level, "fp32_precision", level.fp32_precision)
                 level.fp32_precision = "ieee"

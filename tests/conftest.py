@@ -1,12 +1,22 @@
 import pytest
 import torch
 
+from gpucopy.kernels import cuda, x86
+
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return torch.device("cuda:0" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def kernels_stay_on():
+    """A kernel that fails is replaced by plain torch, so the test that it failed in would pass."""
+    yield
+    assert cuda.family.is_on
+    assert x86.family.is_on
 
 
 @pytest.fixture(autouse=True)

@@ -29,8 +29,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     """A tiny network stands in for DINOv2, which would take minutes."""
-    tiny = table.build(nn.AdaptiveAvgPool2d(4), None, torch.float32)
-    monkeypatch.setattr(table, "_dinov2", lambda *_: tiny)
+    monkeypatch.setitem(table.BACKBONES, "dinov2-small", lambda request: table.build(nn.AdaptiveAvgPool2d(4), request))
     monkeypatch.chdir(tmp_path)
     generated = torch.cat([TRAIN[:30], FRESH[:90]])
     for name, images in ("train", TRAIN), ("test", HELDOUT), ("samples", generated):

@@ -46,7 +46,7 @@ def test_position_embeddings_are_resampled_as_in_metas_model():
     ramp = torch.arange(37.0).repeat(37)[None, :, None]
     expected = (torch.arange(16) + 0.5) * 37 / 16.1 - 0.5
     torch.testing.assert_close(
-        network_code._resample(ramp)[0, 1:16, 0], expected[1:], atol=0.06, rtol=0
+        network_code.resample_positions(ramp)[0, 1:16, 0], expected[1:], atol=0.06, rtol=0
     )  # 0 is clamped
 
 

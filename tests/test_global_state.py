@@ -12,13 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpucopy
-from gpucopy.backbones.dinov2 import DinoV2
+from gpucopy.hardware import tiling
+from gpucopy.kernels import cuda
 from gpucopy.resize import _weights, resize
-from gpucopy.search import screens
-from gpucopy.search.job import Job, Shard
-from gpucopy.search.libraries import CdistScreen
-from gpucopy.search.measure import pair_distances
-from gpucopy.stats import kmeans, pixels
+from gpucopy.search import filters, pair_distances
+from gpucopy.search.libraries import CdistFilter
+from gpucopy.search.records import Queries, Shard
+from gpucopy.stats import kmeans
 from tests.images import scenes
 
 TRAIN, HELDOUT, GENERATED = torch.from_numpy(scenes(900)).split(300)
@@ -86,28 +86,26 @@ def test_random_state_is_untouched(device):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real GPU tests cover this")
 def test_no_step_mixes_devices(dinov2, monkeypatch):
     """Fake CUDA tensors raise where a host tensor meets them. They cannot reach steps that branch on values."""
-    for module in ("backbones.dinov2", "search.measure"):
-        monkeypatch.setattr(f"gpucopy.{module}.runs_triton", lambda device: False)
-    weights = dinov2[0].state_dict()
+    monkeypatch.setattr(cuda, "runs_on", lambda device: False)
+    network = gpucopy.Embedder(weights=dinov2[1], device="cpu", precision="float16").network
+    del network.blocks[2:]
+    gpu = torch.device("cuda", 0)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            gpu = torch.device("cuda", 0)
-            images, points = torch.empty(4, 3, 32, 32, dtype=torch.uint8, device=gpu), torch.empty(64, 8, device=gpu)
-            rows, network = torch.empty(5, dtype=torch.int64, device=gpu), DinoV2(weights, 2, torch.float16)
+            images = torch.empty(4, 3, 32, 32, dtype=torch.uint8, device=gpu)
+            points = torch.empty(64, 8, device=gpu)
+            rows = torch.empty(5, dtype=torch.int64, device=gpu)
             for module in network.modules():
                 module._buffers |= {name: torch.empty_like(x, device=gpu) for name, x in module._buffers.items()}
             results = [network(resize(images, 224, 224)), pair_distances(points, points, rows, rows)]
-            results += [pixels.layout(images), pixels.spectrum(images), kmeans.assign(points, points[:3])]
-            results += [
-                pixels.mismatch(images, pixels._centre_window(images)[:, None]),
-                kmeans._plus_plus(points, 3, 0),
-            ]
-            shard = Shard(points, points.norm(dim=1), points[0], is_offset=True, suits_float32=True)
-            job = Job(points, points[:, 0].double(), 2).part(rows)
-            for kind in screens.Float32Screen, screens.Float64Screen, CdistScreen:
-                margin, tiles = kind(shard, job).scan(job.queries, 2)
-                results.append(margin.limits(margin.radii(next(tiles)[1].lowest(2).amax(1))))
+            results.append(kmeans.assign(points, points[:3]))
+
+            shard = Shard(points, points.norm(dim=1), points[0], needs_centring=True, suits_float32=True)
+            queries = Queries(points, points[:, 0].double(), 2).select(rows)
+            for kind in filters.Float32Filter, filters.Float64Filter, CdistFilter:
+                bound, tiles = kind(shard, tiling(gpu)).score(queries.points, 2)
+                _, tile = next(tiles)
+                results.append(bound.limits(bound.radii(tile.lowest(2).amax(1))))
             assert {result.device for result in results} == {gpu}
     finally:
         _weights.cache_clear()
-        pixels._blur.cache_clear()

@@ -8,16 +8,16 @@ import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import gpucopy
-from gpucopy import hardware
+from gpucopy.kernels import x86
 from tests.images import scenes
 from tests.test_embedder import nchw, normalised, relative_error
 
-if not hardware.runs_numba(torch.device("cpu")):
-    pytest.skip("needs x86 and Numba", allow_module_level=True)
+if not x86.is_supported(torch.device("cpu")):
+    pytest.skip("needs x86 with AVX2", allow_module_level=True)
 
-from gpucopy.backbones.x86.attention import attend
-from gpucopy.backbones.x86.layer import Layer
-from gpucopy.x86 import threads
+from gpucopy.kernels.x86 import threads
+from gpucopy.kernels.x86.attention import attend
+from gpucopy.kernels.x86.linear import QuantisedLinear
 
 
 def normal(*shape, seed=0):
@@ -36,7 +36,7 @@ def test_a_layer_matches_float64_at_any_scale(tokens, inputs, outputs):
     weight = normal(outputs, inputs, seed=1) * 10 ** (2 * normal(outputs, 1, seed=2))
     x = normal(tokens, inputs) ** 3 * 10 ** (2 * normal(tokens, 1, seed=3))
     bias = weight[:, 0] * x.abs().min()
-    error = Layer(weight, bias)(x) - linear(x.double(), weight.double(), bias.double())
+    error = QuantisedLinear(weight, bias)(x) - linear(x.double(), weight.double(), bias.double())
     assert (error.abs() < 6e-5 * x.norm(dim=1)[:, None] * weight.norm(dim=1)).all()
 
 
@@ -45,7 +45,7 @@ def test_parallel_vectors_do_not_overflow(inputs):
     """They have the largest product that their lengths allow."""
     weight = torch.cat([torch.ones(1, inputs), normal(31, inputs), normal(32, inputs, seed=1) ** 9])
     for sign in 1, -1:
-        found = Layer(weight, torch.zeros(64))(sign * weight).diagonal()
+        found = QuantisedLinear(weight, torch.zeros(64))(sign * weight).diagonal()
         torch.testing.assert_close(found, sign * weight.square().sum(1), rtol=6e-3, atol=0)
 
 
@@ -53,7 +53,7 @@ def test_parallel_vectors_do_not_overflow(inputs):
 def test_a_token_of_zeros_or_with_a_bad_value_stays_so(value):
     x = torch.zeros(3, 32)
     x[1, 20] = value
-    found = Layer(normal(64, 32), torch.ones(64))(x)
+    found = QuantisedLinear(normal(64, 32), torch.ones(64))(x)
     assert (found[::2] == 1).all()
     assert (found[1] == 1).all() if value == 0 else not found[1].isfinite().any()
 

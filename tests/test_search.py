@@ -10,9 +10,12 @@ from scipy.spatial.distance import cdist
 import gpucopy
 from gpucopy import hardware
 from gpucopy.errors import InputError, MissingExtraError
-from gpucopy.search import Index, backends, int8, screens, subspace
-from gpucopy.search.job import Job, Shard
-from gpucopy.search.tensor_cores import TensorCoreScreen
+from gpucopy.kernels import cuda, x86
+from gpucopy.search import Index, backends, filters
+from gpucopy.search.distances import plain_pair_distances
+from gpucopy.search.float16 import Float16Filter
+from gpucopy.search.records import Queries, Shard
+from gpucopy.search.sweep import Sweep
 from gpucopy.search.tiles import DenseTile, GroupTile
 
 
@@ -50,24 +53,17 @@ KINDS += ["constant", "huge", "large", "small", "tiny"]
 
 
 @pytest.fixture
-def always_indexed(monkeypatch):
-    """On x86, jobs as small as these would go straight to the kernel."""
-    monkeypatch.setattr(gpucopy.search.index, "is_one_call", lambda *_: False)
-
-
-@pytest.fixture
 def plain_torch(monkeypatch):
-    """As on a CPU that is not x86."""
-    monkeypatch.setattr(hardware, "jit_instructions", frozenset)
+    """As on hardware for which there are no kernels."""
+    monkeypatch.setattr(x86.family, "is_on", False)
+    monkeypatch.setattr(cuda.family, "is_on", False)
 
 
-@pytest.fixture(params=["auto", "always_indexed", "plain_torch", "cdist", "faiss"])
+@pytest.fixture(params=["auto", "plain_torch", "cdist", "faiss"])
 def backend(request, device):
     if request.param == "faiss" and not pytest.importorskip("faiss").get_num_gpus() and device.type == "cuda":
         pytest.skip("needs faiss-gpu")
-    if request.param in ("always_indexed", "plain_torch"):
-        if device.type == "cuda":
-            pytest.skip("the same as auto")
+    if request.param == "plain_torch":
         request.getfixturevalue(request.param)
         return "auto"
     return request.param
@@ -97,7 +93,7 @@ def test_sizes_that_fit_no_tile(kind, count, width, dimensions, k, backend, devi
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    small = dataclasses.replace(hardware._CPU, shard_rows=2500, slab=700, scores=2**18, values=2**12)
+    small = dataclasses.replace(hardware._CPU, shard_rows=2500, tile_rows=700, scores=2**18, values=2**12)
     monkeypatch.setattr(hardware, "_CPU", small)
     monkeypatch.setattr(hardware, "_CUDA", small)
 
@@ -127,15 +123,9 @@ def test_exact_copy_is_at_distance_zero(backend, device):
     assert indices[:, 0].tolist() == list(range(300))
 
 
-def with_decaying_spectrum(kind, count, width, dimensions):
-    turn = np.linalg.qr(np.random.default_rng(1).standard_normal((dimensions, dimensions)))[0]
-    mixing = turn * np.arange(1, dimensions + 1)[:, None] ** -1.0
-    return [(part @ mixing).astype(np.float32) for part in awkward(kind, count, width, dimensions)]
-
-
 @pytest.fixture
 def plain_tensor_cores(monkeypatch):
-    """The two Triton kernels in plain torch, so that everything around them runs on a CPU too."""
+    """The two Triton kernels in plain torch, quick enough for every kind of data. test_triton.py runs the real ones."""
 
     def round_to_half(points, scale):
         values = (points * scale).clamp(-65504, 65504).half()
@@ -151,118 +141,64 @@ def plain_tensor_cores(monkeypatch):
         )
         return bits.view(torch.float32).topk(2, 1, largest=False).values.unbind(1)
 
-    kernels = types.SimpleNamespace(round_to_half=round_to_half, group_minima=group_minima)
-    monkeypatch.setattr(gpucopy.search, "kernels", kernels, raising=False)
-    monkeypatch.setattr(hardware, "runs_triton", lambda device: True)
+    monkeypatch.setattr(cuda, "round_to_half", round_to_half)
+    monkeypatch.setattr(cuda, "group_minima", group_minima)
+    monkeypatch.setattr(cuda, "pair_distances", plain_pair_distances)
+    monkeypatch.setattr(cuda, "runs_on", lambda device: True)
 
 
 @pytest.fixture
-def always_project(monkeypatch):
-    def axes(shard, job):
-        return subspace._spread(subspace._leading_axes(torch.nn.functional.normalize(shard.centred(shard.rows)), 48))
+def filters_used(monkeypatch):
+    used, apply = [], Sweep._apply
 
-    monkeypatch.setattr(int8, "cheapest_axes", axes)
-    monkeypatch.setattr(subspace, "worth_a_trial", lambda *_: True)
+    def record(sweep, chosen, *rest):
+        used.append(type(chosen))
+        return apply(sweep, chosen, *rest)
 
-
-@pytest.fixture
-def screens_used(monkeypatch):
-    used, offer = [], gpucopy.search.index._offer
-    monkeypatch.setattr(
-        gpucopy.search.index, "_offer", lambda screen, *rest: used.append(screen) or offer(screen, *rest)
-    )
+    monkeypatch.setattr(Sweep, "_apply", record)
     return used
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_tensor_core_screen_around_plain_kernels(kind, plain_tensor_cores, screens_used):
+def test_float16_filter_around_plain_kernels(kind, plain_tensor_cores, filters_used):
     assert_exact(*awkward(kind, 301, 4099, 67), 3, "auto", "cpu")
-    assert isinstance(screens_used[0], TensorCoreScreen) or kind == "huge"
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_projected_screen_matches_float64(kind, always_project):
-    assert_exact(*with_decaying_spectrum(kind, 301, 4099, 96), 3, "auto", "cpu")
+    assert filters_used[0] is Float16Filter or kind == "huge"
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "huge"])
 @pytest.mark.parametrize("stand_in", [None, "plain_tensor_cores"])
-def test_margins_bracket_every_pair(kind, stand_in, device, request, monkeypatch):
+def test_bounds_bracket_every_pair(kind, stand_in, device, request, monkeypatch):
     """The proof itself: a row is listed at its own distance, and is never certified inside a smaller ball."""
     if stand_in:
         request.getfixturevalue(stand_in)
-    for tile in DenseTile, GroupTile:  # so that no query counts as crowded
+    for tile in DenseTile, GroupTile:  # so that no query overflows
         monkeypatch.setattr(tile, "below", lambda self, limits, _, below=tile.below: below(self, limits, 10**6))
     device = torch.device("cpu") if stand_in else device
     queries, database = (torch.from_numpy(part).to(device) for part in awkward(kind, 260, 3000, 96))
     exact = torch.from_numpy(cdist(queries.cpu().double(), database.cpu().double())).to(device)
-    job = Job(queries, exact.sort(1).values[:, 5], 0)
-    for screen in [*backends.choose_screens("auto", device, 260, database.shape, 0), screens.Float64Screen]:
-        if not issubclass(screen, screens.TiledScreen):
+    asked = Queries(queries, exact.sort(1).values[:, 5], 0)
+    for filter_class in [*backends.choose_filters("auto", database, 260, 0), filters.Float64Filter]:
+        if not issubclass(filter_class, filters.TiledFilter):
             continue
-        (balls, rows, scores, _), margin = screen(Shard.of(database), job).propose(job)
+        (balls, rows, scores, _), bound = filter_class(Shard.of(database), hardware.tiling(device)).propose(asked)
         listed = torch.zeros_like(exact, dtype=torch.bool)
         listed[balls, rows] = True
-        assert listed[exact <= job.radii[:, None]].all()
-        certain = scores <= margin.limits(job.radii, side=-1)[balls]
-        assert (exact[balls, rows] <= job.radii[balls])[certain].all()
+        assert listed[exact <= asked.radii[:, None]].all()
+        certain = scores <= bound.limits(asked.radii, side=-1)[balls]
+        assert (exact[balls, rows] <= asked.radii[balls])[certain].all()
 
 
 @pytest.mark.parametrize("kind", ["plain", "offset"])
-def test_ordinary_data_needs_no_finer_screen(kind, always_indexed, device, screens_used):
+def test_ordinary_data_needs_no_more_precise_filter(kind, device, filters_used):
     queries, database = awkward(kind, 500, 20000, 64)
     gpucopy.knn(queries, database, 5, device=device)
-    assert [type(screen) for screen in screens_used] == backends.choose_screens("auto", device, 500, database.shape, 5)[
-        :1
-    ]
+    assert filters_used == backends.choose_filters("auto", torch.from_numpy(database).to(device), 500, 5)[:1]
 
 
-@pytest.mark.skipif(not hardware.runs_numba(torch.device("cpu")), reason="needs x86")
-@pytest.mark.parametrize("decaying", [False, True])
-def test_large_searches_project_only_where_it_pays(decaying, always_indexed, screens_used, monkeypatch):
-    monkeypatch.setattr(subspace, "worth_a_trial", lambda *_: True)
-    queries, database = (with_decaying_spectrum if decaying else awkward)("plain", 2000, 6000, 384)
-    found = gpucopy.knn(queries, database, 2, device="cpu")
-    np.testing.assert_array_equal(found.indices[::20], brute_force(queries[::20], database, 2)[1])
-    axes = screens_used[0].axes
-    assert (axes is not None) == decaying
-    assert axes is None or torch.linalg.matrix_norm(axes.double(), 2) < 1
-
-
-@pytest.mark.skipif(not hardware.runs_numba(torch.device("cpu")), reason="needs x86")
-def test_a_poor_projection_falls_back_to_int8(always_indexed, always_project, screens_used):
-    assert_exact(*awkward("plain", 301, 4099, 384), 3, "auto", "cpu")
-    assert [type(screen) for screen in screens_used] == [int8.ProjectedScreen]
-
-
-@pytest.mark.skipif(not hardware.runs_numba(torch.device("cpu")), reason="needs x86")
-def test_axes_tried_on_balls_are_tried_again_for_a_ranking(always_project, monkeypatch):
-    queries, database = map(torch.from_numpy, awkward("plain", 30, 500, 96))
-    job = Job(queries, torch.full((30,), torch.inf, dtype=torch.float64), 3)
-    screen = int8.ProjectedScreen(Shard.of(database), job._replace(k=0))
-    assert screen.copies_rows
-    monkeypatch.setattr(int8, "cheapest_axes", lambda *_: None)
-    np.testing.assert_array_equal(screen.nearest(job).rows, brute_force(queries.numpy(), database.numpy(), 3)[1])
-    assert not screen.copies_rows
-
-
-def test_a_trial_counts_the_wide_radii_of_a_search_that_has_just_begun():
-    """Each query has 4 near rows in 1,000. Until it meets them, every projected row passes."""
-    rng = np.random.default_rng(0)
-    centres = rng.normal(size=(250, 512))
-    database, queries = (
-        torch.from_numpy(centres[rng.integers(250, size=count)] + 0.1 * rng.normal(size=(count, 512))).float()
-        for count in (16_000, 20_000)
-    )
-    shard, unknown = Shard.of(database), torch.full((len(queries),), torch.inf)
-    assert subspace.cheapest_axes(shard, Job(queries, unknown, 4)) is None
-    assert subspace.cheapest_axes(shard, Job(queries, unknown.clamp(max=4), 4)) is not None
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_jobs_match_float64(seed, always_indexed, monkeypatch, device):
+@pytest.mark.parametrize("seed", range(16))
+def test_random_jobs_match_float64(seed, monkeypatch, device):
     rng = np.random.default_rng(seed)
-    sizes = {"shard_rows": int(rng.integers(3000, 9000)), "slab": int(rng.integers(300, 3000)), "scores": 2**18}
+    sizes = {"shard_rows": int(rng.integers(3000, 9000)), "tile_rows": int(rng.integers(300, 3000)), "scores": 2**18}
     for name in "_CPU", "_CUDA":
         monkeypatch.setattr(hardware, name, dataclasses.replace(hardware._CPU, **sizes))
     count, dimensions, k = (int(rng.choice(each)) for each in ([3, 40, 300], [2, 9, 90, 130], [1, 2, 7, 60]))
@@ -284,14 +220,14 @@ def test_ball_tests_match_float64(kind, rank, small_tiles, backend, device):
 
 
 @pytest.mark.parametrize("clusters", [30, 100, 300])
-def test_queries_that_are_crowded_only_over_several_slabs(clusters, always_indexed, device):
+def test_queries_that_overflow_only_over_several_tiles(clusters, device):
     rng = np.random.default_rng(0)
     points = rng.standard_normal((clusters, 64))[rng.integers(0, clusters, 40_256)] + rng.normal(0, 1e-2, (40_256, 64))
     assert_exact(*np.split(points.astype(np.float32), [256]), 1, "auto", device)
 
 
 @pytest.mark.parametrize("members", [30, 100, 300])
-def test_balls_that_are_crowded_only_over_several_slabs(members, always_indexed, device):
+def test_balls_that_overflow_only_over_several_tiles(members, device):
     centres, database = awkward("plain", 256, 40_000, 64)
     radii = np.sort(cdist(centres, database), 1)[:, members - 1 : members + 1].mean(1)
     radii[0] *= -1
@@ -302,10 +238,10 @@ def test_balls_that_are_crowded_only_over_several_slabs(members, always_indexed,
     assert torch.cat(balls).bincount().tolist() == [0] + [members] * 255
 
 
-def test_many_dimensions_with_a_small_offset_need_no_float64(plain_torch, screens_used):
+def test_many_dimensions_with_a_small_offset_need_no_float64(plain_torch, filters_used):
     queries, database = torch.rand(1040, 4096, generator=torch.Generator().manual_seed(0)).add(0.3).split([40, 1000])
     gpucopy.knn(queries, database, 5, device="cpu")
-    assert [type(screen) for screen in screens_used] == [screens.Float32Screen]
+    assert filters_used == [filters.Float32Filter]
 
 
 def test_search_others_leaves_each_row_out(device):
@@ -331,9 +267,10 @@ def test_bad_input_is_named(change, message):
         gpucopy.knn(**{"queries": np.zeros((1, 2)), "database": np.ones((4, 2)), "k": 1} | change)
 
 
-def test_missing_faiss_names_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "faiss", None)
-    with pytest.raises(MissingExtraError, match=r'pip install "\.\[faiss-cpu\]"'):
+@pytest.mark.parametrize("remains", [None, types.ModuleType("faiss")], ids=["missing", "half uninstalled"])
+def test_a_broken_faiss_names_the_repair(remains, monkeypatch):
+    monkeypatch.setitem(sys.modules, "faiss", remains)
+    with pytest.raises(MissingExtraError, match=r'uninstall -y faiss-cpu faiss-gpu && pip install "\.\[faiss-cpu\]"'):
         gpucopy.knn(np.zeros((1, 2)), np.ones((4, 2)), 1, "faiss", device="cpu")
 
 

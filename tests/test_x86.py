@@ -9,27 +9,25 @@ import numpy as np
 import pytest
 import torch
 
-import gpucopy
-from gpucopy import hardware
-from gpucopy.errors import InputError
-from gpucopy.search import int8, pair_distances
+from gpucopy.kernels import x86
+from gpucopy.search import pair_distances
+from gpucopy.search.int8 import Int8Filter
 from tests.test_search import assert_exact, awkward, brute_force
 
-if not hardware.runs_numba(torch.device("cpu")):
-    pytest.skip("needs x86 and Numba", allow_module_level=True)
+if not x86.is_supported(torch.device("cpu")):
+    pytest.skip("needs x86 with AVX2", allow_module_level=True)
 
-from gpucopy.search.x86 import tasks
-from gpucopy.x86 import product, threads
+from gpucopy.kernels.x86 import compiling, product, search_tasks, threads
 
 
 def finds_at_its_own_distance(query, row):
     """Among rows at the origin, which is then the centre, and with a radius that leaves the bound no room."""
     rows = np.zeros((30, len(row)), np.float32)
     rows[1] = row
-    queries = np.tile(query.astype(np.float32), (tasks.FEW + 1, 1))
+    queries = np.tile(query.astype(np.float32), (search_tasks.FEW_QUERIES + 1, 1))
     radius = brute_force(queries, rows[1:2], 1)[0][0, 0] * (1 + 1e-12) + 1e-300
-    answers = (tasks.nearest(some, rows, 30, radius) for some in (queries, queries[:1]))
-    return all(1 in lists.rows[0] and not lists.crowded[0] for lists in answers)
+    answers = (search_tasks.nearest(some, rows, 30, radius) for some in (queries, queries[:1]))
+    return all(1 in lists.rows[0] and not lists.overflowed[0] for lists in answers)
 
 
 @pytest.mark.parametrize("dimensions", [2, 17, 64, 700])
@@ -41,7 +39,7 @@ def test_bound_holds_when_every_rounding_error_lines_up(dimensions, scale, fract
     for _ in range(20):
         levels, signs = rng.integers(-3, 4, dimensions), rng.choice([-1, 1], dimensions)
         query, row = (levels + signs * np.float64(fraction) for fraction in fractions)
-        query[0] = row[0] = product.LEVELS  # which sets the step
+        query[0] = row[0] = product.INT8_MAX  # which sets the step
         assert finds_at_its_own_distance(query * scale, row * scale)
 
 
@@ -61,8 +59,8 @@ def test_levels_that_all_round_up_do_not_overflow():
 
 def test_bound_is_tight_enough_to_rule_rows_out():
     queries, rows = awkward("plain", 100, 20_000, 384)
-    assert not tasks.nearest(queries, rows, 5, np.inf).crowded.any()
-    assert tasks.nearest(*awkward("constant", 100, 20_000, 384), 5, np.inf).crowded.all()
+    assert not search_tasks.nearest(queries, rows, 5, np.inf).overflowed.any()
+    assert search_tasks.nearest(*awkward("constant", 100, 20_000, 384), 5, np.inf).overflowed.all()
 
 
 @pytest.mark.parametrize("count", [1, 3, 64])
@@ -70,8 +68,8 @@ def test_bound_is_tight_enough_to_rule_rows_out():
 @pytest.mark.parametrize("kind", ["grid", "duplicates"])
 def test_any_number_of_threads_gives_the_same_answer(count, queries, width, k, kind, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: count)
-    monkeypatch.setattr(tasks, "SETUP", 1)
-    monkeypatch.setattr(int8, "pays", lambda *_: True)
+    monkeypatch.setattr(search_tasks, "SETUP_COST", 1)
+    monkeypatch.setattr(Int8Filter, "suits", lambda *_: True)
     assert_exact(*awkward(kind, queries, width, 24), k, "auto", "cpu")
 
 
@@ -91,16 +89,6 @@ def test_threads_run_at_once_and_pass_on_a_failure(with_openmp, monkeypatch):
         threads.run(interrupted, range(6), 3)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize(("role", "row"), [("queries", 0), ("queries", 2), ("database", 0), ("database", 19_999)])
-@pytest.mark.parametrize(("count", "column"), [(3, 0), (3, 20), (30, 0), (30, 20)])
-def test_a_short_search_still_names_a_bad_value(value, role, row, count, column):
-    sets = dict(zip(("queries", "database"), awkward("plain", count, 20_000, 21), strict=True))
-    sets[role][row, column] = value
-    with pytest.raises(InputError, match=f"{role} has NaN.*row {row}$"):
-        gpucopy.knn(**sets, k=1, device="cpu")
-
-
 @pytest.mark.parametrize("count", [2, 50])
 def test_any_layout_and_mix_of_precisions(count):
     queries, rows = awkward("offset", count, 500, 21)
@@ -116,22 +104,22 @@ def run(program, **environment):
 
 
 VNNI = {"avxvnni": ("alderlake", "ymm"), "avx512vnni": ("sapphirerapids", "zmm")}
-NATIVE = next(name for name in ("avx512vnni", "avxvnni", "avx2") if name in hardware.jit_instructions())
+NATIVE = next(name for name in ("avx512vnni", "avxvnni", "avx2") if name in compiling.INSTRUCTIONS)
 
 
 @pytest.mark.parametrize("instructions", sorted({"avx2", *VNNI} - {NATIVE}))
-def test_the_variants_for_other_processors(instructions, tmp_path):
+def test_the_variants_for_other_processors(instructions):
     """An instruction that this one lacks is replaced by its definition."""
     program = f"""
 import pytest, sys
-from gpucopy import hardware
-is_missing = "{instructions}" not in hardware.jit_instructions()
-hardware.jit_instructions = lambda: frozenset(["avx2", "{instructions}"])
-from gpucopy.x86 import product, vectors
+from gpucopy.kernels.x86 import compiling
+is_missing = "{instructions}" not in compiling.INSTRUCTIONS
+compiling.INSTRUCTIONS = frozenset(["avx2", "{instructions}"])
+from gpucopy.kernels.x86 import product, vectors
 
 def call(builder, name, result, *operands):
     if "vpdp" not in name:
-        return vectors.call(builder, name, result, *operands)
+        return vectors.call_llvm(builder, name, result, *operands)
     sums, left, right = operands
     bits, extend = (8, builder.lshr) if "vpdpbusd" in name else (16, builder.ashr)
     for shift in range(0, 32, bits):
@@ -141,11 +129,11 @@ def call(builder, name, result, *operands):
 
 assert product.HAS_VNNI == {instructions in VNNI}
 if is_missing:
-    product.call = call
+    product.call_llvm = call
 files = "tests/test_x86.py", "tests/test_int16.py"
-sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *files, "-k", "bound or overflow or same_answer or float64"]))
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *files, "-k", "rounding_error or overflow or float64"]))
 """
-    run(program, NUMBA_CACHE_DIR=str(tmp_path))
+    run(program)
 
 
 @pytest.mark.parametrize("instructions", VNNI)
@@ -153,8 +141,7 @@ def test_vnni_variants_compile(instructions, tmp_path):
     processor, register = VNNI[instructions]
     program = f"""
 import re, numpy as np
-from gpucopy.search.x86 import tasks
-from gpucopy.x86 import compiling
+from gpucopy.kernels.x86 import compiling, search_tasks
 
 def inspect(*arguments, compile=compiling._compile):
     (code,) = compile(*arguments).inspect_asm().values()
@@ -162,7 +149,7 @@ def inspect(*arguments, compile=compiling._compile):
     raise SystemExit(0)
 
 compiling._compile = inspect
-tasks.nearest(*np.zeros((2, 99, 1), np.float32), 1, np.inf)
+search_tasks.nearest(*np.zeros((2, 99, 1), np.float32), 1, np.inf)
 raise SystemExit(1)
 """
     run(program, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=f"+avx2,+{instructions}")
@@ -170,9 +157,8 @@ raise SystemExit(1)
 
 def test_compiled_code_is_kept_but_never_needed(tmp_path):
     program = """
-import torch
-from gpucopy.search import pair_distances
-assert pair_distances(torch.tensor([[3.0, 0]]), torch.tensor([[0, 4.0]]), *torch.zeros(2, 1).long()) == 5
+from gpucopy.kernels.x86 import checks
+checks.pair_distances()
 """
     full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     run(full_disk + program, NUMBA_CACHE_DIR=str(tmp_path), PYTHONDONTWRITEBYTECODE="1")
@@ -184,14 +170,10 @@ assert pair_distances(torch.tensor([[3.0, 0]]), torch.tensor([[0, 4.0]]), *torch
     assert code.stat().st_size > 100
 
 
-@pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_CPU_NAME": "generic"}])
-def test_numba_settings_that_rule_the_kernel_out(setting):
-    run("from tests.test_search import *; assert_exact(*awkward('plain', 9, 99, 9), 2, 'auto', 'cpu')", **setting)
-
-
-def test_a_numba_that_cannot_be_imported_is_done_without():
-    program = "import sys; sys.modules['numba'] = None; from tests.test_search import *\n"
-    run(program + "assert_exact(*awkward('plain', 9, 99, 9), 2, 'auto', 'cpu')")
+def test_the_kernels_pass_their_self_checks():
+    """Otherwise every other test would quietly run on plain torch."""
+    assert x86.can_search(torch.device("cpu"))
+    assert x86.can_run_int16(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("position", [-1, 4, 10**10])

@@ -1,1 +1,1 @@
-"""The networks that turn images into features."""
+"""The networks that turn images into features. `table` lists them, and `Embedder` runs one."""

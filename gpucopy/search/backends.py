@@ -1,14 +1,14 @@
-"""Which screens each back end uses for a job."""
+"""Which filters each back end uses."""
 
 from typing import get_args
 
 import torch
 
-from gpucopy import hardware
-from gpucopy.search import int8, subspace
-from gpucopy.search.libraries import CdistScreen, FaissScreen, TreeScreen, import_faiss
-from gpucopy.search.screens import Float32Screen, Screen
-from gpucopy.search.tensor_cores import TensorCoreScreen
+from gpucopy.kernels import cuda, x86
+from gpucopy.search.filters import Filter, Float32Filter
+from gpucopy.search.float16 import Float16Filter
+from gpucopy.search.int8 import Int8Filter
+from gpucopy.search.libraries import CdistFilter, FaissFilter, TreeFilter, import_faiss
 from gpucopy.settings import Backend, check_choice
 
 
@@ -18,25 +18,20 @@ def check_backend(backend: str, device: torch.device) -> None:
         import_faiss(device)
 
 
-def choose_screens(backend: str, device: torch.device, queries: int, shape: torch.Size, k: int) -> list[type[Screen]]:
-    """The screens to try before float64, coarsest first. A ball test has k = 0, and cannot use a ranking."""
-    (width, dimensions), on_cpu = shape, device.type == "cpu"
-    if k and backend == "cdist":
-        return [CdistScreen]
-    if k and backend == "faiss" and (on_cpu or k + FaissScreen.SPARE <= FaissScreen.GPU_MAX_RANKS):
-        return [FaissScreen]
-    if hardware.runs_triton(device) and width >= 8 * TensorCoreScreen.GROUP * (k or 1) and dimensions >= 16:
-        return [TensorCoreScreen, Float32Screen]
-    fuses = hardware.runs_numba(device) and int8.pays(width, dimensions, k)
-    if on_cpu and k and dimensions <= 6 and min(queries, width) >= (4096 if fuses else 256):
-        return [TreeScreen]
-    if fuses:
-        large = subspace.worth_a_trial(queries, width, dimensions)
-        return [int8.ProjectedScreen if large else int8.Int8Screen, Float32Screen]
-    return [Float32Screen]
+def choose_filters(backend: str, rows: torch.Tensor, query_count: int, k: int) -> list[type[Filter]]:
+    """The filters to try on a shard's `rows` (n, d) before float64, least precise first. A ball test has k = 0."""
+    row_count, dimensions = rows.shape
+    wants_ranking = k > 0  # which is all that the other libraries give
+    if backend == "cdist" and wants_ranking:
+        return [CdistFilter]
+    faiss_can_rank = rows.is_cpu or k + FaissFilter.EXTRA_RANKS <= FaissFilter.GPU_MAX_RANKS
+    if backend == "faiss" and wants_ranking and faiss_can_rank:
+        return [FaissFilter]
 
-
-def is_one_call(backend: str, device: torch.device, queries: int, shape: torch.Size, k: int) -> bool:
-    """Whether the int8 kernel alone would do this search within a second or so."""
-    is_short = backend == "auto" and queries > 0 and (queries + 64) * shape[0] * (shape[1] + 64) < 2**37
-    return is_short and choose_screens(backend, device, queries, shape, k)[0] is int8.Int8Screen
+    if Float16Filter.suits(row_count, dimensions, k) and cuda.runs_on(rows.device):
+        return [Float16Filter, Float32Filter]
+    has_int8 = Int8Filter.suits(row_count, dimensions, k) and x86.can_search(rows.device)
+    repays_a_tree = min(query_count, row_count) >= (4096 if has_int8 else 256)
+    if rows.is_cpu and wants_ranking and dimensions <= TreeFilter.MAX_DIMENSIONS and repays_a_tree:
+        return [TreeFilter]
+    return [Int8Filter, Float32Filter] if has_int8 else [Float32Filter]
