@@ -109,7 +109,7 @@ class MemorizationCallback(_Callback):
             trial = self._draw_trial(monitor, trainer, pl_module)  # first, as the real data may take long
             reference = monitor.prepare()
             if trial:
-                trial_samples, _ = join_batches(trial, reference.device)
+                trial_samples, _ = join_batches(trial)
                 reference.embed(trial_samples, minimum=1)  # checks that they can be compared with the real data
         self._sampler = Sampler(monitor, self.sample_batch_size)
 

@@ -39,6 +39,7 @@ def jsonl(records):
         ("p.txt", '\ufeffa cat, sitting\r\na "café" cat \r\n=1+1\r\n\r\n'),
         ("p.csv", 'id,Prompt\n1,"a cat, sitting"\n2,"a ""café"" cat"\n,\n3,=1+1'),
         ("p.csv", '\ufeffcaption;seed\r\na cat, sitting;1\r\n"a ""café"" cat";2\r\n=1+1;3\r\n'),
+        ("p.csv", 'prompt\na cat,\xa0sitting\n"a ""café"" cat"\n=1+1\n'),
         ("p.tsv", 'text\na cat, sitting\na "café" cat\n=1+1\n'),
         ("p.jsonl", jsonl({"label": 1, "text": [caption, "another"]} for caption in CAPTIONS)),
         ("p.jsonl", jsonl(CAPTIONS)),
@@ -52,9 +53,10 @@ def test_every_format_gives_the_same_labels_by_line(name, text, folder, tmp_path
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
+        ("p.csv", "file_name,seed\n0.png,1\n", "needs a column named"),
         ("p.txt", "\n", "holds no prompts"),
         ("p.csv", "a cat\na dog\n", "needs a column named"),
-        ("p.csv", "prompt\na cat, sitting\n", "line 2 .* double quotes"),
+        ("p.csv", "id,prompt\n1,a cat, sitting\n", "line 2 .* double quotes"),
         ("p.csv", 'prompt\n"a cat\na dog\n', "not valid CSV"),
         ("p.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2 .* no 'text'"),
         ("p.jsonl", '{"text": "a"\n', "line 1 .* JSON"),
@@ -69,7 +71,7 @@ def test_a_file_that_could_be_misread_is_refused(name, text, message, tmp_path):
 
 @pytest.mark.parametrize("prefix", ["", "./", "images/", "../images/"])
 def test_matched_by_name_whatever_the_order(prefix, folder, tmp_path):
-    records = [{"file_name": prefix + name, "note": text} for name, text in zip(NAMES, CAPTIONS, strict=True)]
+    records = [{"file_name": prefix + name, "text": text} for name, text in zip(NAMES, CAPTIONS, strict=True)]
     (file := folder / "mine.jsonl").write_text(jsonl(records[::-1]))
     assert labels(folder, file) == labels(f"{folder}/*/*.png", file) == CAPTIONS
 

@@ -218,3 +218,9 @@ def test_half_precision_and_nan(audit):
 def test_a_gpu_samples_in_half_precision(capability, has_transformer, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert sampling_dtype("auto", torch.device("cuda"), has_transformer) == dtype
+
+
+@pytest.mark.parametrize(("base", "message"), [("prompts.txt", "from_single_file"), ("bsae", "neither a folder")])
+def test_a_wrong_base_is_refused_at_once(base, message, capsys):
+    assert sweep("--pipeline", base) == (2, [])
+    assert message in capsys.readouterr().err

@@ -187,7 +187,10 @@ def test_deepspeeds_stage_3_names_its_script():
 
 
 def test_files_from_a_shells_pattern():
-    save(FILES)
+    save(FILES | {"improved/other_run_000100.pt": TRAINED})
     given = [str(path) for path in Path("run/improved").glob("*100.pt")]
     found = find_checkpoints(given, ModelOptions(model="any"), Path("out"))
-    assert [(Path(each.name).name, each.step) for each in found] == [("ema_0.9999_000100.pt", 100)]
+    assert {Path(each.name).name: each.step for each in found} == {
+        "ema_0.9999_000100.pt": 100,
+        "other_run_000100.pt": 100,
+    }

@@ -38,6 +38,8 @@ def stamp(location: str) -> str:
 
 def find_checkpoints(runs: list[str], options: ModelOptions, out: Path) -> list[Checkpoint]:
     """With a model class, files of weights; without one, diffusers' checkpoints or a set of ready samples for each."""
+    if options.pipeline:
+        _check_pipeline(options.pipeline)
     if len(runs) > 1:  # a shell's pattern may have caught the optimiser's files too
         runs = [run for run in runs if not files.is_training_state(Path(run).name)] or runs
     found = []
@@ -53,6 +55,19 @@ def find_checkpoints(runs: list[str], options: ModelOptions, out: Path) -> list[
     found = _with_guessed_steps(_without_twins(found, options.ema), runs)
     # One without a step, such as last.pt or a finished pipeline, comes at the end.
     return sorted(found, key=lambda each: (each.step is None, each.step or 0, natural_order(each.name)))
+
+
+def _check_pipeline(location: str) -> None:
+    path = Path(location).expanduser()
+    if path.is_file():
+        raise InputError(
+            f"--pipeline must be in diffusers' format. Convert {location} once with its pipeline's class, as in "
+            "StableDiffusionXLPipeline.from_single_file(file).save_pretrained(folder)."
+        )
+    if not layout.is_pipeline(path) and (path.exists() or not _HUB_NAME.fullmatch(location)):
+        raise InputError(
+            f"--pipeline {location} is neither a folder with {layout.PIPELINE_INDEX} nor a name on the hub"
+        )
 
 
 def _find_in(run: str, options: ModelOptions) -> list[Checkpoint]:
@@ -125,18 +140,16 @@ def _sample_sets(run: Path) -> list[Checkpoint]:
 
 def _without_twins(found: list[Checkpoint], ema: bool) -> list[Checkpoint]:
     """Some trainers write two files for each step, such as ema_0.9999_100.pt and model100.pt. Keep the wanted kind."""
-    paths = [Path(each.location) for each in found]
-    wanted = {key for path in paths if is_averaged(path.name) == ema for key in _twin_keys(path)}
-    has_twin = [is_averaged(path.name) != ema and not wanted.isdisjoint(_twin_keys(path)) for path in paths]
-    return [each for each, is_dropped in zip(found, has_twin, strict=True) if not is_dropped]
+    is_wanted = {each: each.kind == "samples" or is_averaged(Path(each.location).name) == ema for each in found}
+    wanted_keys = {_twin_key(each) for each in found if is_wanted[each]}
+    return [each for each in found if is_wanted[each] or _twin_key(each) not in wanted_keys]
 
 
-def _twin_keys(path: Path) -> list[tuple[object, ...]]:
-    """Twins lie in one folder, and have the same numbers in their names, or the same words apart from "ema"."""
-    keys: list[tuple[object, ...]] = [(path.parent, *without_averaged(path.name))]
-    if numbers := numbers_in(path.name):
-        keys.append((path.parent, *numbers))
-    return keys
+def _twin_key(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """Twins lie in one folder, and have the same numbers and words in their names, apart from "ema" and "model"."""
+    path = Path(checkpoint.location)
+    words = [word for word in without_averaged(path.name) if word.isalpha() and word != "model"]
+    return (path.parent, *words, *numbers_in(path.name))
 
 
 def _with_guessed_steps(found: list[Checkpoint], runs: list[str]) -> list[Checkpoint]:

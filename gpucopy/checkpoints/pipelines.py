@@ -28,19 +28,24 @@ class PipelineLoader:
 
     def load(self, location: str) -> tuple[Any, str]:
         """The pipeline with this checkpoint's weights, and a few words that say which they are."""
-        self._undo.close()
         self._load_base(base_of(location, self._options))
         names = [name for name, component in self._pipeline.components.items() if component is not None]
         parts = layout.read_parts(Path(location), names, self._options)
-        described = [self._load_component(name, folder) for name, folder in parts.components.items()]
-        if parts.file:
-            described.append(self._load_file(parts.file, layout.denoiser_name(names)))
+        try:
+            self._undo.close()
+            described = [self._load_component(name, folder) for name, folder in parts.components.items()]
+            if parts.file:
+                described.append(self._load_file(parts.file, layout.denoiser_name(names)))
+        except Exception:
+            self._base_location = None  # a load that stopped halfway may have changed the base for good
+            raise
         return self._pipeline.to(self._device), ", ".join(described) or "the pipeline as saved"
 
     def _load_base(self, location: str) -> None:
         if location == self._base_location:
             return
         self._base_location = self._pipeline = None  # frees the memory first
+        self._undo = ExitStack()
         pipelines = import_extra("diffusers", "diffusers").DiffusionPipeline
         index = pipelines.load_config(location)
         self._dtype = sampling_dtype(self._options.pipeline_dtype, self._device, "transformer" in index)

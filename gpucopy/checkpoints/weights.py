@@ -114,7 +114,7 @@ def _load_trained(model: nn.Module, entries: Entries) -> tuple[str, dict[str, st
 
 
 def _is_beside_weights(name: str) -> bool:
-    return is_averaged(name) or name.startswith("custom_checkpoint_") or name == "n_averaged"
+    return is_averaged(name) or name.startswith("custom_checkpoint_")
 
 
 def _trained_prefix(entries: Entries, keys: Mapping[str, str]) -> str:

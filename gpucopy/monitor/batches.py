@@ -124,7 +124,7 @@ def _decode(preview: bytes | None) -> Tensor | None:
     return torch.from_numpy(np.array(Image.open(io.BytesIO(preview)))).permute(2, 0, 1)
 
 
-def join_batches(own_batches: list[Batch], device: torch.device) -> tuple[Embedded, list[Group] | None]:
+def join_batches(own_batches: list[Batch]) -> tuple[Embedded, list[Group] | None]:
     """Every rank's samples in rank order, and their groups. Every rank must call it."""
     previews = join_lists(preview for batch in own_batches for preview in batch.previews)
     groups = join_lists(group for batch in own_batches for group in batch.groups)
@@ -134,7 +134,7 @@ def join_batches(own_batches: list[Batch], device: torch.device) -> tuple[Embedd
     if groups and len(groups) != len(previews):
         raise InputError(f"only {len(groups):,} of {len(previews):,} samples have a group. Give all or none one.")
     samples = dataclasses.replace(
-        join_embedded([batch.images for batch in own_batches], device),
+        join_embedded([batch.images for batch in own_batches]),
         name_at="#{}".format,
         original_at=lambda position: _decode(previews[position]),
         draws=draws or None,

@@ -58,7 +58,7 @@ class Monitor:
 
     def evaluate(self, own_batches: list[Batch]) -> Report:
         reference = self.prepare()
-        samples, _groups = join_batches(own_batches, reference.device)
+        samples, _groups = join_batches(own_batches)
         return reference.evaluate(samples)
 
     def figures(self, report: Report | None) -> dict[str, float]:

@@ -17,8 +17,8 @@ def join_lists(own: Iterable[Any]) -> list[Any]:
     return list(itertools.chain.from_iterable(distributed.gather_objects(list(own))))
 
 
-def join_embedded(own_parts: list[Embedded], device: torch.device) -> Embedded:
-    """Every rank's parts as one set, in rank order. Every rank must call it, and at least one must have a part."""
+def join_embedded(own_parts: list[Embedded]) -> Embedded:
+    """All ranks' parts as one set on the host, in rank order. Every rank must call it, and one must have a part."""
     pieces: dict[str, list[Tensor]] = collections.defaultdict(list)
     own_headers = []
     for part in own_parts:
@@ -27,8 +27,8 @@ def join_embedded(own_parts: list[Embedded], device: torch.device) -> Embedded:
         for name, tensor in tensors.items():
             pieces[name].append(tensor)
 
-    own_tensors = {name: torch.cat([piece.to(each[0].device) for piece in each]) for name, each in pieces.items()}
-    tensors = distributed.gather_named(own_tensors, device)
+    own_tensors = {name: torch.cat([piece.cpu() for piece in each]) for name, each in pieces.items()}
+    tensors = distributed.gather_named(own_tensors, torch.device("cpu"))
     headers = join_lists(own_headers)
     names = [name for header in headers for name in header["names"]]
     skipped = {name: reason for header in headers for name, reason in header["skipped"].items()}

@@ -9,7 +9,6 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gpucopy import distributed
@@ -42,7 +41,7 @@ def whole_set(given: Any, role: str, settings: Settings, embed: Callable[[Opened
     # Several ranks may have read the same images, perhaps in another order. Only the first of them counts.
     contents = distributed.gather_objects(_unordered_digest(part))
     is_first = contents.index(contents[rank]) == rank
-    return join_embedded([part] if is_first else [], torch.device("cpu"))
+    return join_embedded([part] if is_first else [])
 
 
 def _open(given: Any, role: str, settings: Settings) -> Opened:

@@ -29,7 +29,7 @@ def read_entries(path: Path, label_columns: Sequence[str] = LABEL_COLUMNS) -> li
     """The file's entries in order; at least one. A blank line inside a text file is an empty label."""
     if path.suffix.lower() in (".txt", ""):
         lines = read_text(path).rstrip().split("\n")
-        entries = [Entry(None, line.strip()) for line in lines]
+        entries = [Entry(None, as_label(line, str(path))) for line in lines]
     else:
         entries = _entries(read_records(path), path, label_columns)
     if not any(entry.label for entry in entries):
@@ -62,12 +62,12 @@ def choose_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
 
 
 def as_label(value: Any, where: str) -> str:
-    """Text or a whole number, as text. Of a list of captions the first counts, as in diffusers' scripts."""
+    """Text or a whole number, as text with plain spaces. Of a list of captions the first counts, as in diffusers."""
     if isinstance(value, list) and value and isinstance(value[0], str):
         value = value[0]
     if not isinstance(value, str | int):
         raise InputError(f"a label must be text or a whole number, but {where} has {value!r:.60}")
-    return str(value).strip()
+    return " ".join(str(value).split())
 
 
 def _entries(records: dict[int, Record], path: Path, label_columns: Sequence[str]) -> list[Entry]:
@@ -76,8 +76,6 @@ def _entries(records: dict[int, Record], path: Path, label_columns: Sequence[str
     columns = list(next(iter(records.values())))
     name_column = choose_column(columns, NAME_COLUMNS)
     label_column = choose_column(columns, label_columns)
-    if label_column is None and name_column is not None and len(columns) == 2:
-        label_column = next(column for column in columns if column != name_column)
     if label_column is None:
         raise InputError(
             f"{path} needs a column named one of {', '.join(label_columns)}. Its first line has {columns!s:.200}."
@@ -97,8 +95,8 @@ def _entries(records: dict[int, Record], path: Path, label_columns: Sequence[str
 def _csv_records(path: Path) -> dict[int, Record]:
     text = read_text(path)
     header_line = text.lstrip().partition("\n")[0]
-    usual_first = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
-    delimiter = max(usual_first, key=header_line.count)
+    # With a single column that is the tab, which leaves a prompt's commas alone.
+    delimiter = max("\t,;", key=header_line.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         numbered = [(reader.line_num, row) for row in reader]

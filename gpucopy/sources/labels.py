@@ -124,7 +124,7 @@ def _caption_labels(source: Source) -> list[str]:
     if None in captions:
         uncaptioned = images[captions.index(None)]
         raise InputError(f"{captions.count(None):,} of {len(images):,} images have no caption, first {uncaptioned}")
-    return [read_text(caption).strip() for caption in captions if caption]
+    return [as_label(read_text(caption), str(caption)) for caption in captions if caption]
 
 
 def _metadata_files(images: list[Path], source_path: Path | None) -> list[Path]:
