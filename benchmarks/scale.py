@@ -8,10 +8,12 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -33,6 +35,30 @@ def alone(function, *arguments):
 
 def peak_gigabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+class AnonymousMemory:
+    """Samples the bytes of this process that no file backs, which the system cannot take back (Linux only)."""
+
+    def __enter__(self):
+        self.start = self.peak = self._read()
+        self._is_done = threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._is_done.set()
+        self._thread.join()
+
+    def _watch(self):
+        while not self._is_done.wait(0.02):
+            self.peak = max(self.peak, self._read())
+
+    @staticmethod
+    def _read():
+        status = Path("/proc/self/status").read_text()
+        return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
 def vectors(count, dimensions, seed):
@@ -60,6 +86,38 @@ def million(results, scratch):
     features(results, scratch, [(1_280_000, 50_000)])
 
 
+def write_features(path, count):
+    """Written piece by piece, so that they need not fit in memory."""
+    rows = np.lib.format.open_memmap(path, "w+", np.float32, (count, 384))
+    for start in range(0, count, 100_000):
+        rows[start : start + 100_000] = vectors(min(100_000, count - start), 384, 100_000 + start // 5000)
+    rows.flush()
+
+
+def evaluate_file(path, is_loaded=False, others=10_000):
+    heldout, generated = (vectors(others, 384, seed) for seed in (10_000, 20_000))
+    generated[: others // 20] = torch.tensor(np.load(path, "r")[: others // 20]) + 0.01
+    train = np.load(path) if is_loaded else path
+    with AnonymousMemory() as memory:
+        seconds, report = timed(lambda: gpucopy.evaluate(generated, train=train, heldout=heldout, device="cpu"), 0)
+    row = {"seconds": seconds, "GB not file-backed": memory.peak / 1e9, "copy rate": report.copy_rate}
+    return row, (report.metrics(), [(copy.index, copy.source, copy.score) for copy in report.copies])
+
+
+def disk(results, scratch, count=500_000):
+    """Training features in an .npy file, beside the same features in memory."""
+    write_features(path := scratch / "features.npy", count)
+    (on_disk, report), (in_memory, expected) = (alone(evaluate_file, path, is_loaded) for is_loaded in (False, True))
+    results.add(f"evaluate {count} in memory / 10000 / 10000", in_memory)
+    results.add(f"evaluate {count} on disk / 10000 / 10000", on_disk | {"same report": report == expected})
+
+
+def five_million(results, scratch, count=5_000_000):
+    """Needs 8 GB of disk in the temporary folder."""
+    alone(write_features, path := scratch / "features.npy", count)
+    results.add(f"evaluate {count} on disk / 10000 / 10000", alone(evaluate_file, path)[0])
+
+
 def precision_and_recall(count):
     generated, real = (vectors(count, 1024, seed) for seed in (1, 1000))
     work = gpucopy.precision_recall
@@ -78,22 +136,23 @@ def write_images(folder, count, seed=0):
     folder.mkdir(parents=True)
     rng = np.random.default_rng(seed)
     for number in range(count):
-        Image.fromarray(rng.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(
-            folder / f"{number}.png", compress_level=1
-        )
+        noise = rng.integers(0, 256, (32, 32, 3), dtype=np.uint8)
+        Image.fromarray(noise).save(folder / f"{number}.png", compress_level=0)
 
 
 def embed_folder(folder, weights):
     embedder = gpucopy.Embedder("test_resnet", weights=weights, device="cpu", batch_size=256)
-    embedder.prepare = thumbnails
-    before = peak_gigabytes()
-    return {"seconds": timed(lambda: gpucopy.embed(folder, embedder), 0)[0], "extra GB": peak_gigabytes() - before}
+    embedder.prepare, embedder.input_size = thumbnails, (32, 32)
+    embedder(torch.zeros(256, 3, 32, 32, dtype=torch.uint8))
+    with AnonymousMemory() as memory:
+        seconds, _ = timed(lambda: gpucopy.embed(folder, embedder), 0)
+    return {"seconds": seconds, "MB added": (memory.peak - memory.start) / 1e6}
 
 
 def folder(results, scratch):
     """With timm's smallest network at 32 × 32. A real backbone makes the cache's gain far larger."""
     torch.save(timm.create_model("test_resnet").state_dict(), weights := scratch / "tiny.pt")
-    for count in 10_000, 100_000:
+    for count in 20_000, 200_000:
         write_images(scratch / str(count), count)
         for run in "first", "second":
             results.add(f"folder of {count}, {run} run", alone(embed_folder, scratch / str(count), weights))
@@ -117,7 +176,7 @@ def kills(results, scratch):
 
 
 if __name__ == "__main__":
-    sections = {each.__name__: each for each in (features, million, balls, folder, kills)}
+    sections = {each.__name__: each for each in (features, million, disk, five_million, balls, folder, kills)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="+", choices=list(sections))
     parser.add_argument("--out", default="runs/scale.json")

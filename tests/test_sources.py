@@ -163,7 +163,7 @@ def test_a_subset_is_named_by_the_whole_data_set():
 
 @pytest.mark.parametrize("form", ["folder", "zip", "tar shards"])
 def test_decoding_in_processes(form, tmp_path, monkeypatch, device):
-    monkeypatch.setattr("gpucopy.sources.workers.IMAGES_PER_PROCESS", 1)
+    monkeypatch.setattr("gpucopy.sources.workers.IMAGES_PER_PROCESS", 0)
     assert torch.equal(embed(FORMS[form](tmp_path), device=device), as_pixels(IMAGES))
     (write_folder(tmp_path / "broken", IMAGES) / "30.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"30\.png cannot be read"):

@@ -9,9 +9,9 @@ from torch import Tensor
 from gpucopy.backbones.embedder import Embedder
 from gpucopy.embedding import details
 from gpucopy.embedding.embedded import VARIANT_PREFIX
-from gpucopy.embedding.preparing import Prepared, join_by_name, upload
+from gpucopy.embedding.preparing import Prepared, upload
 from gpucopy.hardware import exact_math
-from gpucopy.sources.decode import Decoded
+from gpucopy.sources.decode import Decoded, join
 
 Shard = tuple[dict[str, Tensor], dict[int, str]]  # its tensors, and why images at some positions were skipped
 
@@ -53,7 +53,11 @@ class _Batcher:
 
     def finish(self) -> dict[str, Tensor]:
         self._run_batches(leave_partial=False)
-        return join_by_name({name: tensor.cpu() for name, tensor in part.items()} for part in self._results)
+        by_name = collections.defaultdict(list)
+        for result in self._results:
+            for name, tensor in result.items():
+                by_name[name].append(tensor.cpu())
+        return {name: join(tensors) for name, tensors in by_name.items()}
 
     def _run_batches(self, leave_partial: bool) -> None:
         def is_ready() -> bool:

@@ -1,13 +1,13 @@
 """A worker's share of embedding: decode, frame and resize a job's images, and make what is kept of their pixels."""
 
-import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +30,16 @@ class Prepared(NamedTuple):
     kept: dict[str, Tensor]  # thumbnails and details, by name
 
 
+class _Resized(NamedTuple):
+    """Consecutive images of one original size, at each size that is needed."""
+
+    images: Tensor
+    is_input: bool
+    sizes: list[tuple[int, int]]
+    thumbnails: Tensor
+    for_luminance: Tensor | None  # only of large images
+
+
 @dataclass(frozen=True)
 class Preparation:
     """Called with a job, it gives runs of `Prepared`. It holds no network, so it is cheap to send to a process."""
@@ -50,70 +60,66 @@ class Preparation:
                 return self._decode(on_host, reading, HOST)
 
     def _decode(self, raws: list[Raw], reading: Reading, device: torch.device | None) -> Decoded:
-        decoded = decode(raws, reading, functools.partial(self._prepare, reading=reading, device=device))
+        decoded = decode(raws, reading, functools.partial(self._resize, reading=reading, device=device))
         return decoded._replace(runs=self._merge(decoded.runs), variant_runs=self._merge(decoded.variant_runs))
 
-    def _prepare(self, run: Tensor, reading: Reading, device: torch.device | None) -> Prepared:
+    def _resize(self, run: Tensor, reading: Reading, device: torch.device | None) -> _Resized:
         if run.ndim != 4:
             raise InputError(f"{reading.role} mixes images and features")
         if device is not None:
             run = upload(run, device, copy=True)  # its source may overwrite it
         images = frame(run, reading.resize, reading.crop)
         count, _, height, width = images.shape
-        kept = {
-            "thumbnails": thumbnails(images),
-            "sizes": torch.tensor([[height, width]] * count, dtype=torch.int32, device=HOST),
-        }
+        small = thumbnails(images)
 
         # Images that would grow are left as they are: they are cheaper to move so, and the device enlarges them.
-        shrinks = self.input_size is not None and height * width > math.prod(self.input_size)
-        inputs = self.prepare(images) if self.prepare and shrinks else images
-        is_large = details.is_large(height, width)
-        if is_large:
-            kept |= _luminance(images, inputs)
+        is_input = self.input_size is not None and height * width > math.prod(self.input_size)
         if self.prepare is None:
-            return Prepared(kept["thumbnails"], True, [is_large] * count, kept)
-        return Prepared(inputs, shrinks, [is_large] * count, kept)
+            inputs, is_input = small, True
+        else:
+            inputs = self.prepare(images) if is_input else images
+        for_luminance = _for_luminance(images, inputs) if details.is_large(height, width) else None
+        return _Resized(inputs, is_input, [(height, width)] * count, small, for_luminance)
 
-    def _merge(self, runs: list[Prepared]) -> list[Prepared]:
+    def _merge(self, runs: list[_Resized]) -> list[Prepared]:
         """One run, unless the backbone takes images at their own size."""
         if self.input_size is not None and len(set(map(_form, runs))) > 1:
             runs = list(map(self._as_input, runs))
         return [_join(list(alike)) for _, alike in itertools.groupby(runs, _form)]
 
-    def _as_input(self, run: Prepared) -> Prepared:
+    def _as_input(self, run: _Resized) -> _Resized:
         if run.is_input or self.prepare is None:
             return run
         return run._replace(images=self.prepare(run.images), is_input=True)
 
 
-def _luminance(images: Tensor, inputs: Tensor) -> dict[str, Tensor]:
+def _for_luminance(images: Tensor, inputs: Tensor) -> Tensor:
     """Resizing costs by the pixels read, so start from the backbone's input where that has detail to spare."""
     side = details.LUMINANCE_SIDE
     has_enough_detail = inputs.dtype == torch.uint8 and min(inputs.shape[2:]) >= 2 * side
-    return details.describe_luminance(resize(inputs if has_enough_detail else images, side, side))
+    return resize(inputs if has_enough_detail else images, side, side)
 
 
-def _form(run: Prepared) -> tuple[bool, torch.Size]:
+def _form(run: _Resized) -> tuple[bool, torch.Size]:
     return run.is_input, run.images.shape[1:]
 
 
-def _join(runs: list[Prepared]) -> Prepared:
+def _join(runs: list[_Resized]) -> Prepared:
+    sizes = [size for run in runs for size in run.sizes]
+    kept = {
+        "thumbnails": join([run.thumbnails for run in runs]).contiguous(),
+        "sizes": torch.tensor(sizes, dtype=torch.int32, device=HOST),
+    }
+    if large := [run.for_luminance for run in runs if run.for_luminance is not None]:
+        kept |= details.describe_luminance(join(large))
     images = join([run.images for run in runs])
-    are_large = [is_large for run in runs for is_large in run.are_large]
-    return Prepared(images, runs[0].is_input, are_large, join_by_name(run.kept for run in runs))
-
-
-def join_by_name(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    by_name = collections.defaultdict(list)
-    for part in parts:
-        for name, tensor in part.items():
-            by_name[name].append(tensor)
-    return {name: join(tensors) for name, tensors in by_name.items()}
+    return Prepared(images, runs[0].is_input, [details.is_large(*size) for size in sizes], kept)
 
 
 def upload(images: Tensor, device: torch.device, copy: bool = False) -> Tensor:
     """Through pinned memory, so that the host need not wait for the GPU."""
     if device.type == "cuda" and not images.is_cuda:
-        return torch.empty_like(images, pin_memory=True).copy_(images).to(device, non_blocking=True)
+        pinned = torch.empty_like(images, pin_memory=True)
+        np.copyto(pinned.numpy(), images.numpy())  # torch would copy on every core, which the workers need
+        return pinned.to(device, non_blocking=True)
     return images.to(device, copy=copy)

@@ -1,6 +1,7 @@
 """Tells the images in a folder or archive from captions, masks and litter."""
 
 import collections
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable
@@ -71,10 +72,10 @@ def without_hidden(images: Iterable[str], where: object) -> list[str]:
     """Leave out the images in hidden folders, and say so unless the folders are known litter."""
     visible: list[str] = []
     hidden: list[str] = []
-    for name in images:
-        folders = name.split("/")[:-1]
-        if not any(map(is_litter, folders)):
-            (hidden if any(map(is_hidden, folders)) else visible).append(name)
+    for folder, names in itertools.groupby(images, key=lambda name: name.rpartition("/")[0]):
+        steps = folder.split("/")
+        if not any(map(is_litter, steps)):
+            (hidden if any(map(is_hidden, steps)) else visible).extend(names)
     if hidden:
         warnings.warn(
             f"{where} has {len(hidden):,} files in hidden folders, such as {hidden[0]}. Their images are left out.",

@@ -1,5 +1,7 @@
 """Works out what kind of source a user gave. A new kind is a `Source` and a row in one of the tables here."""
 
+import contextlib
+import functools
 import itertools
 import os
 import re
@@ -34,6 +36,7 @@ from gpucopy.sources.objects import Items, Loader, Stream
 from gpucopy.sources.parquet import Parquet
 from gpucopy.sources.patterns import Matches, expand
 from gpucopy.sources.source import Chain, Container, NotImagesError, Source
+from gpucopy.sources.workers import Workers
 
 # Files that hold many images, by suffix. A folder or a pattern may have many such shards.
 CONTAINERS: dict[str, Callable[[Path, str], Container]] = {
@@ -52,6 +55,7 @@ PREFIXES: dict[str, Callable[[str, str], Source]] = {
     "torchvision:": named.open_torchvision,
 }
 
+_PHOTOGRAPH_BYTES = 100_000  # as in ImageNet
 _MANIFEST_SUFFIXES = (".jsonl", ".csv", ".tsv")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?![a-z])")
 
@@ -119,7 +123,7 @@ def _is_image_path(text: str) -> bool:
 
 
 def _open_texts(texts: list[str], role: str) -> Source:
-    parts: list[str | Source] = []  # a loose image stays a path for now
+    parts: list[str | Path | Source] = []  # see `_open_path`
     for text in texts:
         opener = next((opener for prefix, opener in PREFIXES.items() if text.startswith(prefix)), None)
         if opener:
@@ -130,9 +134,14 @@ def _open_texts(texts: list[str], role: str) -> Source:
             parts += [_open_path(path, role) for matches in expand(text, role) for path in _meant(matches)]
 
     sources: list[Any] = []
-    for are_images, group in itertools.groupby(parts, key=lambda part: isinstance(part, str)):
+    for kind, group in itertools.groupby(parts, key=type):
         neighbours: list[Any] = list(group)
-        sources += [Files(neighbours)] if are_images else neighbours
+        if kind is str:
+            sources.append(Files(neighbours))
+        elif issubclass(kind, Path):
+            sources += _open_containers([(path, path.name) for path in neighbours])
+        else:
+            sources += neighbours
     if not sources:
         raise InputError(f"{role}: {texts[0]!r} matches no images")
     return sources[0] if len(sources) == 1 else Chain(sources)
@@ -148,7 +157,8 @@ def _meant(matches: Matches) -> list[str]:
     return [path for path in matches.paths if path in meant]
 
 
-def _open_path(text: str, role: str) -> str | Source:
+def _open_path(text: str, role: str) -> str | Path | Source:
+    """A loose image stays text and a container a `Path`, to be opened together with their neighbours."""
     if not os.path.isdir(text) and has_image_suffix(text):  # noqa: PTH112 (pathlib is slow)
         return text
     path = Path(text)
@@ -158,7 +168,7 @@ def _open_path(text: str, role: str) -> str | Source:
         return Manifest(path)
     if not is_container_name(text) and is_image(path.name, lambda _: read_start(path)):
         return text
-    return _open_container(path, path.name)
+    return path
 
 
 def _classify(names: list[str], folder: Path) -> tuple[list[str], list[str]]:
@@ -194,7 +204,7 @@ def _open_folder(folder: Path, role: str) -> Source:
         raise InputError(
             f"{role}: {folder} holds several splits. Name one, by its folder or a pattern such as '*train*'."
         )
-    return Chain([_open_container(folder / name, name) for name in shards], folder)
+    return Chain(_open_containers([(folder / name, name) for name in shards]), folder)
 
 
 def _check_no_other_images(folder: Path, images: list[str], shards: list[str], role: str) -> None:
@@ -212,6 +222,15 @@ def _check_no_other_images(folder: Path, images: list[str], shards: list[str], r
                 f"{role}: {folder} holds both image files, such as {images[0]}, and images inside {name}. "
                 "Name that file, or give a pattern such as 'folder/**/*.png'."
             )
+
+
+def _open_containers(labelled: list[tuple[Path, str]]) -> list[Container]:
+    """A tar archive has no index, and one core lists its members more slowly than a GPU embeds them."""
+    tar_bytes = sum(path.stat().st_size for path, _ in labelled if path.suffix == ".tar" and path.exists())
+    if len(labelled) == 1 or not tar_bytes:
+        return [_open_container(path, label) for path, label in labelled]
+    with contextlib.closing(Workers(file_count=tar_bytes // _PHOTOGRAPH_BYTES)) as workers:
+        return list(workers.map(functools.partial(_open_container, path, label) for path, label in labelled))
 
 
 def _open_container(path: Path, label: str) -> Container:

@@ -69,7 +69,7 @@ class Reader:
         if runs := self._checked(decode(head[:1], self.reading), 0).runs:
             image = runs[0][:1]
             self.first = frame(image.cpu(), self.reading.resize, self.reading.crop)
-            self.job_size = max(1, min(self.job_size, JOB_PIXELS // likely_pixels(image)))
+            self.job_size = min(self.job_size, _power_of_two(JOB_PIXELS // likely_pixels(image)))
 
     def _check_values(self, head: list[Tensor]) -> None:
         """Arrays are checked whole; a Dataset or stream by its first images now, and by the rest as they come."""
@@ -139,13 +139,17 @@ class Reader:
 def _cut_to_size(job: Job) -> Iterator[Job]:
     """Jobs were sized by the first image, so one that holds larger images is cut up."""
     start, raws = job
-    pixels = max(1, sum(map(likely_pixels, raws)))
-    piece_count = -(-pixels // JOB_PIXELS)
-    piece_size = -(-len(raws) // piece_count)
+    pixels = sum(map(likely_pixels, raws))
+    piece_size = len(raws) if pixels <= JOB_PIXELS else _power_of_two(len(raws) * JOB_PIXELS // pixels)
     for offset in range(0, len(raws), piece_size):
         piece = raws[offset : offset + piece_size]
         yield start, piece
         start += count_of(piece)
+
+
+def _power_of_two(most: int) -> int:
+    """Jobs of such sizes fill the backbone's batches evenly, so that none need be copied together."""
+    return 1 << (max(1, most).bit_length() - 1)
 
 
 def _stream_jobs(stream: Stream, span_size: int | None) -> Iterator[Job]:

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
@@ -64,6 +64,14 @@ class Workers:
         """The oldest job's result."""
         result = self._pending.popleft().result()
         return _collect(result) if self._mailboxes else result
+
+    def map(self, works: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+        for work in works:
+            if self.is_full:
+                yield self.get()
+            self.put(work)
+        while self._pending:
+            yield self.get()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
