@@ -173,6 +173,18 @@ def test_a_metric_that_lacks_heldout_data_is_refused_before_any_work(tmp_path, c
     assert "fld needs heldout" in capsys.readouterr().err
 
 
+def test_the_inception_score_comes_from_the_backbones_logits(tmp_path, monkeypatch, capsys):
+    config = own_study(tmp_path, "{kind: unseen, args: {kind: ten repeated}}")
+    config.write_text(config.read_text().replace("copy_rate", "inception_score"))
+    assert main(["benchmark", "--config", str(config), "--out", str(tmp_path)]) == 2
+    assert "needs the backbone inception" in capsys.readouterr().err
+
+    # A classifier that is sure of a different class for each sample: the score is the size of a split.
+    monkeypatch.setattr(gpucopy.Embedder, "has_logits", True)
+    monkeypatch.setattr(gpucopy.Embedder, "logits", lambda _, features: 100 * torch.eye(len(features)))
+    assert study(config, tmp_path)["inception_score"] == pytest.approx([10])
+
+
 def numbered(count):
     return Embedded(torch.arange(count)[:, None].float(), None, str)
 

@@ -8,7 +8,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import gpucopy
 from gpucopy.errors import InputError
-from gpucopy.stats import ct, moments
+from gpucopy.stats import ct, kmeans, moments
 from gpucopy.stats.kmeans import assign, cell_sums, fit_centres
 from gpucopy.stats.moments import Projection, column_sums, scatter_matrix
 from gpucopy.stats.ranks import rank_test
@@ -140,6 +140,28 @@ def test_streaming_in_chunks_changes_nothing(pca_dim, modified, device, monkeypa
     monkeypatch.setattr(moments, "fits_on", lambda *_: False)
     assert run() == pytest.approx(expected)
     assert np.array_equal(train, untouched[0]) and np.array_equal(generated, untouched[1])
+
+
+def test_running_out_of_memory_shrinks_the_chunks(monkeypatch):
+    train, heldout, generated = blobs(np.random.default_rng(6), 6000, 300, 300, dimensions=80)
+    monkeypatch.setattr(kmeans, "MIN_SAMPLE", 1000)
+    expected = gpucopy.ct_test(generated, train=train, heldout=heldout, device="cpu").statistic
+    failures = []
+
+    def short_of_memory(function):
+        def limited(rows, *others):
+            if rows.numel() > 200_000:
+                failures.append(function)
+                raise torch.OutOfMemoryError
+            return function(rows, *others)
+
+        return limited
+
+    monkeypatch.setattr(moments, "inner_products", short_of_memory(moments.inner_products))
+    monkeypatch.setattr(kmeans, "_scores", short_of_memory(kmeans._scores))
+    result = gpucopy.ct_test(generated, train=train, heldout=heldout, device="cpu").statistic
+    assert result == pytest.approx(expected, abs=0.01)
+    assert len(set(failures)) == 2
 
 
 def test_the_projected_training_set_is_allocated_once(monkeypatch):

@@ -15,6 +15,7 @@ from torch import Tensor
 from gpucopy.bench.data import Data
 from gpucopy.bench.generators import Draw
 from gpucopy.embedding.embedded import Embedded
+from gpucopy.errors import InputError
 from gpucopy.evaluation.assemble import RealSide
 from gpucopy.hardware import exact_math
 from gpucopy.search import Index
@@ -115,6 +116,14 @@ def fld(trial: Trial) -> Values:
     return trial.data.quality.feature_likelihood_divergence(trial.samples.features, seed).by_name()
 
 
+def inception_score(trial: Trial) -> Values:
+    embedder = trial.data.reference.embedder
+    if not embedder.has_logits:
+        raise InputError(f"the metric inception_score needs the backbone inception, not {embedder.name}")
+    logits = embedder.logits(trial.samples.features)
+    return {"inception_score": trial.data.quality.inception_score(logits, trial.data.settings.seed).mean}
+
+
 def two_sample_nn(trial: Trial) -> Values:
     train = trial.data.ct.train
     on_generated, on_train = baselines.two_sample_accuracy(trial.projected, train, trial.seed)
@@ -169,7 +178,16 @@ _WITH_HELDOUT = (
     precision_recall_curve,
     relative_mmd,
 )
-_OTHERS = (copy_rate, frechet_distance, kernel_distance, precision_recall, likelihood_gap, auth_pct, nearest_ratio)
+_OTHERS = (
+    copy_rate,
+    frechet_distance,
+    kernel_distance,
+    precision_recall,
+    inception_score,
+    likelihood_gap,
+    auth_pct,
+    nearest_ratio,
+)
 
 METRICS: dict[str, Callable[[Trial], Values]] = {metric.__name__: metric for metric in _OTHERS + _WITH_HELDOUT}
 NEED_HELDOUT = {metric.__name__ for metric in _WITH_HELDOUT}

@@ -16,6 +16,7 @@ from torch import Tensor
 from gpucopy.errors import InputError
 from gpucopy.features import Features, check_count, check_sets
 from gpucopy.hardware import Device, exact_math
+from gpucopy.memory import retry_smaller
 from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats.kmeans import assign, fit_centres
@@ -82,7 +83,7 @@ class Placed:
 
     def __init__(self, points: Tensor, centres: Tensor, indexes: list[Index | None]) -> None:
         self._points, self._centres, self._indexes = points, centres, indexes
-        self.cells = assign(points, centres)  # (n,)
+        self.cells = retry_smaller(lambda: assign(points, centres))  # (n,)
         # (n,): the distance to the nearest training point of the same cell, or infinity if it has none
         self.within = torch.full_like(self.cells, torch.inf, dtype=torch.float64)
         for part, cells, distances in self._chunks(self.within):
@@ -129,8 +130,8 @@ class Partition:
     def __init__(
         self, train: Tensor, heldout: Tensor, cells: int, seed: int, backend: str, device: torch.device
     ) -> None:
-        self.centres = fit_centres(train, cells, seed, device)
-        train_cells = assign(train, self.centres)
+        self.centres = retry_smaller(lambda: fit_centres(train, cells, seed, device))
+        train_cells = retry_smaller(lambda: assign(train, self.centres))
         _reorder_rows(train, train_cells.argsort(stable=True).to(train.device))
         self.train = train
         self.train_counts: list[int] = train_cells.bincount(minlength=cells).tolist()

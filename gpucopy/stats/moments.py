@@ -13,6 +13,7 @@ from torch import Tensor
 from gpucopy.errors import InputError
 from gpucopy.features import magnitude
 from gpucopy.hardware import fits_on, inner_products, tiling
+from gpucopy.memory import in_batches, retry_smaller
 from gpucopy.randomness import seeded
 
 MAX_DIMENSIONS = 16_384  # a covariance matrix then takes 2 GiB
@@ -61,14 +62,14 @@ def mean_and_covariance(points: Tensor, device: torch.device) -> tuple[Tensor, T
     count, dimensions = points.shape
     if dimensions > MAX_DIMENSIONS:
         raise InputError(f"features may have up to {MAX_DIMENSIONS:,} dimensions here, not {dimensions:,}")
-    mean = column_sums(points, device) / count
+    mean = retry_smaller(lambda: column_sums(points, device)) / count
 
     # Products in float32 move a Fréchet distance by only about 1e-7, provided that the covariance is far from
     # singular for want of points, and that no square overflows or underflows.
     float32_suffices = count >= 8 * dimensions and 1e-12 < magnitude(points) < 1e12
     centre = mean.to(points.dtype if float32_suffices else torch.float64)
     rounding = mean - centre
-    scatter = scatter_matrix(points, centre) - count * torch.outer(rounding, rounding)
+    scatter = retry_smaller(lambda: scatter_matrix(points, centre)) - count * torch.outer(rounding, rounding)
     return mean, scatter / max(count - 1, 1)
 
 
@@ -94,9 +95,13 @@ class Projection:
         projected = torch.empty((len(points), width), dtype=dtype, device=home)
         if axes is None:
             return projected.copy_(points)
-        rows = product_rows(len(mean), device)
-        for part, out in zip(chunks(points, device, rows), projected.split(rows), strict=True):
-            out.copy_(inner_products((part - mean).to(dtype), axes.T))
+
+        def project(rows: slice) -> tuple[slice, Tensor]:
+            centred = points[rows].to(device) - mean
+            return rows, inner_products(centred.to(dtype), axes.T)
+
+        for rows, part in in_batches(project, len(points), product_rows(len(mean), device)):
+            projected[rows] = part
         return projected
 
 

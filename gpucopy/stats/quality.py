@@ -14,6 +14,7 @@ from torch import Tensor
 from gpucopy.errors import InputError
 from gpucopy.features import Features, check_count, check_sets
 from gpucopy.hardware import Device, exact_math
+from gpucopy.memory import retry_smaller
 from gpucopy.search import Index
 from gpucopy.settings import check_whole
 from gpucopy.stats import kid
@@ -133,7 +134,7 @@ class QualityReference:
             raise InputError("FLD needs held-out images")
         if seed not in self._fld:
             self._fld[seed] = FLDReference(self.real, self.heldout, seed, self.device)
-        return self._fld[seed].score(generated)
+        return retry_smaller(lambda: self._fld[seed].score(generated))
 
     def inception_score(self, logits: Features, seed: int = 0) -> InceptionScore:
         return inception_score(logits, seed=seed, device=self.device)
