@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 from pathlib import Path
 
@@ -202,7 +203,9 @@ def test_selected_rows_keep_their_names_and_details():
     sizes = torch.tensor([[64, 64], [8, 8], [64, 64], [64, 64]], dtype=torch.int32)
     details = Details(sizes, luminance=torch.tensor([0, 2, 3]))
     images = Embedded(torch.arange(4.0)[:, None], None, str, positions=[0, 1, 5, 6], details=details)
-    chosen = select_rows(images, np.array([1, 3]))
+    counts, variants = torch.tensor([1, 0, 0, 2], dtype=torch.uint8), {"features": torch.tensor([[0.1], [3], [4]])}
+    chosen = select_rows(dataclasses.replace(images, variant_counts=counts, variants=variants), np.array([1, 3]))
+    assert (chosen.variant_counts.tolist(), chosen.variants["features"].tolist()) == ([0, 2], [[3], [4]])
     assert (chosen.features.tolist(), chosen.details.luminance.tolist()) == ([[1], [3]], [3])
     assert [chosen.name(row) for row in range(2)] == ["1", "6"]
 
