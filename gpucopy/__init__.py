@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The API is listed in __init__.pyi. Names load on first use, so that `gpucopy --help` need not import torch.
 if not TYPE_CHECKING:

@@ -110,7 +110,7 @@ class MemorizationCallback(_Callback):
             reference = monitor.prepare()
             if trial:
                 trial_samples, _ = join_batches(trial)
-                reference.embed(trial_samples, minimum=1)  # checks that they can be compared with the real data
+                reference.embed(trial_samples)  # checks that they can be compared with the real data
         self._sampler = Sampler(monitor, self.sample_batch_size)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:

@@ -24,6 +24,10 @@ class Settings:
 
     Args:
         weights: A local weights file for the backbone, in place of the download.
+        input_size: For your own backbone, the side, or the height and width, to resize images to.
+        input_channels: 1 if your own backbone takes grey images. By default it gets 3.
+        input_mean: For your own backbone, what to subtract from images in [0, 1]: one value, or one for each channel.
+        input_std: What they are then divided by.
         device: "cpu", "cuda" or "cuda:N". By default CUDA where there is one.
         precision: Of the backbone. "auto" is the fastest 16-bit form that the hardware has for it, else float32.
         batch_size: Images per forward pass. By default it suits the device.
@@ -31,17 +35,23 @@ class Settings:
         resize: Resize the real images' shorter side to this, as in training.
         crop: Then crop their centre to a square of this size, as in training.
         skip_corrupt: Leave out images that cannot be decoded, and list them in the report.
-        cache: Keep the features of files on disk for later runs.
+        cache: Keep features and small pictures of files on disk for later runs.
         backend: The nearest-neighbour search. All give the same answer.
         cells: The number of k-means cells for C_T.
         pca_dim: The dimensions that C_T is computed in.
         seed: Seeds k-means and every other random choice.
-        quality: Add the Fréchet distance, KID, precision, recall, density and coverage.
+        quality: Add the Fréchet distance, KID, precision, recall, density, coverage and FLD.
         audit_train: Look for duplicates inside the training set. By default, up to 100,000 images.
         progress: Show progress bars on a terminal or in a notebook.
+        private: Make a report that shows no picture, and no name, path or caption of any image.
+        run_name: The heading of the report's page. By default it is the samples' path.
     """
 
     weights: str | None = None
+    input_size: int | tuple[int, int] | None = None
+    input_channels: int | None = None
+    input_mean: float | list[float] | None = None
+    input_std: float | list[float] | None = None
     device: str | None = None
     precision: Precision = "auto"
     batch_size: int | None = None
@@ -57,6 +67,8 @@ class Settings:
     quality: bool = False
     audit_train: bool | None = None
     progress: bool = True
+    private: bool = False
+    run_name: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("weights", "device"):  # a Path or a torch.device will do

@@ -35,7 +35,7 @@ def test_evaluate_and_the_release_check(capsys):
     assert main([*EVALUATE, "--out", "first", "--fail-above", "0.5"]) == 0
     assert "Verdict: copying. 40 of 133" in capsys.readouterr().out
     assert main([*EVALUATE, "--out=second", "--fail_above=0.1"]) == 1
-    for name in "report.json", "report.html", "copies.csv":
+    for name in "report.json", "copies.csv", "samples.csv":
         assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
 
 
@@ -80,7 +80,10 @@ def test_presets_parse(preset):
         (["--generated", "nan.npy"], "generated has NaN or infinite values"),
         (["--generated", "narrow.npy"], "generated has 7, train (by pixels) has 3072. An (n, d) array counts as"),
         (["--generated", "empty"], "holds no images"),
-        (["--generated", "few.npy"], "too few samples"),
+        (["--config", "blank.yaml"], "leaves fail_above blank"),
+        (["--config", "twice.yaml"], "sets fail_above 2 times"),
+        (["--fail-above", ""], "--fail-above needs a value"),
+        (["--write-clean", "few.npy"], "exists already"),
         (["--generated", "signed.npy"], "outside value_range (0, 1)"),
         (["--generated", "a", "--generated", "b"], "given twice"),
         (["--backbon", "pixels"], "Did you mean --backbone?"),
@@ -97,6 +100,8 @@ def test_presets_parse(preset):
 def test_mistakes_get_one_message(extra, message, capsys):
     Path("empty").mkdir()
     Path("typo.yaml").write_text("sede: 1")
+    Path("blank.yaml").write_text("fail_above:\nseed: 1")
+    Path("twice.yaml").write_text("fail_above: 0\nseed: 1\nfail_above: 1")
     arrays = {
         "nan": np.full((50, 3072), np.nan),
         "narrow": np.ones((50, 7)),
@@ -132,7 +137,9 @@ def test_help_imports_no_torch():
 
 def test_demo_finds_its_planted_copies():
     assert main(["demo", "--backbone", "pixels"]) == 0
-    assert report("gpucopy-demo")["copy_rate"] == pytest.approx(0.2, abs=0.02)
+    kinds = [copy["kind"] for copy in report("gpucopy-demo")["copies"]]
+    assert 9 <= len(kinds) <= 10
+    assert kinds.count("partial") >= 3
 
 
 def torchrun(*arguments):

@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
-import torch
 from scipy.spatial.distance import cdist
 
 import gpucopy
 from gpucopy.bench.moons import copying_mixture, two_moons
-from gpucopy.stats.matching import Matches
-from gpucopy.stats.threshold import decide
 
 
 @pytest.mark.parametrize("rho", [None, 0.1, 0.4])
@@ -68,13 +65,55 @@ def test_fewer_samples_than_training_points(seed, with_heldout, device):
     assert [copy.score for copy in found.copies] == sorted(copy.score for copy in found.copies)
 
 
+def weak_copies(points, seed=0):
+    """Closer than any real point, but too far off to be taken for the same one."""
+    return points + np.random.default_rng(seed).normal(0, 1.2, points.shape)
+
+
 @pytest.mark.parametrize("sizes", [(3000, 600, 600), (1000, 1000, 200), (500, 100, 2000)])
 def test_detection_limit_is_the_real_limit(sizes):
     train, heldout, generated = features(0, *sizes)
     fewest = round(gpucopy.copy_rate(generated, train=train, heldout=heldout).detection_limit * len(generated))
-    for count, expected in (fewest // 2, 0), (fewest, fewest):
-        generated[:count] = train[:count]
-        assert len(gpucopy.copy_rate(generated, train=train, heldout=heldout).copies) == expected
+    generated[: fewest // 3] = weak_copies(train[: fewest // 3])
+    assert gpucopy.copy_rate(generated, train=train, heldout=heldout).rate == 0
+    generated[:fewest] = weak_copies(train[:fewest])
+    found = gpucopy.copy_rate(generated, train=train, heldout=heldout)
+    assert {copy.index for copy in found.copies} >= set(range(fewest))
+
+
+@pytest.mark.parametrize("sources", [1, 3, 30])
+def test_detection_limit_holds_when_few_images_are_copied_many_times(sources):
+    train, heldout, generated = features(0, 100, 25, 5000)
+    generated[:1500] = weak_copies(train[np.arange(1500) % sources])
+    found = gpucopy.copy_rate(generated, train=train, heldout=heldout)
+    assert found.rate >= 0.3 or found.detection_limit > 0.3
+
+
+@pytest.mark.parametrize(("sizes", "copies"), [((5000, 100, 5000), 1), ((100, 25, 5000), 1500), ((1, 1, 2), 1)])
+def test_an_exact_copy_needs_no_other(sizes, copies, device):
+    train, heldout, generated = features(0, *sizes)
+    generated[:copies] = train[0]
+    found = gpucopy.copy_rate(generated, train=train, heldout=heldout, device=device)
+    assert [(copy.index, copy.source, copy.kind) for copy in found.copies] == [(i, 0, "likely") for i in range(copies)]
+
+
+@pytest.mark.parametrize("repeats", [2, 12])
+def test_a_repeated_training_set_hides_no_weak_copies(repeats):
+    train, generated = features(0, 400, 400)
+    generated[:100] = weak_copies(train[:100])
+    jitter = np.random.default_rng(1).normal(0, 0.05 * (repeats == 2), (400 * repeats, 256))
+    found = gpucopy.copy_rate(generated, train=np.tile(train, (repeats, 1)) + jitter)
+    assert set(range(100)) <= {copy.index for copy in found.copies}
+    assert found.rate < 0.29
+
+
+@pytest.mark.parametrize("spread", [0.5, 2])
+def test_a_shifted_heldout_set_neither_hides_nor_invents_copies(spread):
+    train, heldout, generated = features(0, 500, 2000, 1000)
+    heldout += np.random.default_rng(0).normal(0, 8 * spread, heldout.shape)
+    assert gpucopy.copy_rate(generated, train=train, heldout=heldout).rate == 0
+    generated[:200] = weak_copies(train[:200])
+    assert gpucopy.copy_rate(generated, train=train, heldout=heldout).rate == pytest.approx(0.2, abs=0.03)
 
 
 def test_leaked_heldout_images_do_not_hide_copies(device):
@@ -88,14 +127,6 @@ def test_leaning_toward_the_training_set_is_not_copying():
     train, heldout = np.split(np.random.default_rng(0).standard_normal((2200, 512)), [200])
     blends = np.stack([np.roll(train, shift, 0) for shift in range(12)]).mean(0)
     assert gpucopy.copy_rate(blends, train=train, heldout=heldout).rate == 0
-
-
-def test_sparse_decoys_do_not_widen_the_threshold():
-    """With 256 training images to a decoy, 150 chance matches can come before the first decoy's."""
-    real = Matches(torch.linspace(0.6, 1, 5000).double(), torch.arange(5000))
-    scores = torch.cat([torch.zeros(250), real.scores[:4750]])
-    samples = Matches(scores, torch.arange(5000), torch.ones_like(scores), torch.arange(5000))
-    assert decide(samples, real, 256, torch.zeros(5000, dtype=torch.bool)).threshold == 0
 
 
 def test_false_alarms_are_rare():

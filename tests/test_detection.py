@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 from torch import nn
 
 import gpucopy
 from gpucopy.bench.planting import blend_toward_class_mean, distort, plant
 from gpucopy.bench.tiles import photo_tiles
-from gpucopy.stats.matching import Matches
-from gpucopy.stats.threshold import decide
 from tests.images import scenes
 
 TRAIN, HELDOUT, FRESH = np.split(scenes(3200), [2000, 2600])
@@ -103,7 +100,7 @@ def test_verdicts_without_copies(reference):
     harsh = np.clip(FRESH * 2.0 - 128, 0, 255).astype(np.uint8)
     reports = [reference.evaluate(images) for images in (FRESH, harsh, *narrow)]
     assert [report.verdict for report in reports] == ["nothing found", "underfitting", *["low diversity"] * 3]
-    assert all(report.copy_rate == 0 and "none found above" in str(report) for report in reports)
+    assert all(report.copy_rate == 0 and "No copies were found" in str(report) for report in reports)
 
 
 def test_features_find_what_pixels_cannot(device):
@@ -113,19 +110,11 @@ def test_features_find_what_pixels_cannot(device):
         def forward(self, images):
             return images.flatten(2).sort().values[:, :, 8::16]
 
-    turned = np.concatenate([np.rot90(TRAIN[:60], axes=(1, 2)), FRESH[60:300]])
-    report = gpucopy.evaluate(turned, train=TRAIN[:500], heldout=HELDOUT[:300], backbone=Moments(), device=device)
-    assert {(copy.index, copy.source, copy.by) for copy in report.copies} == {(i, i, "features") for i in range(60)}
-
-
-def test_a_second_view_adds_no_lucky_matches():
-    """Sixty known copies pass the test again here; the four matches behind them would not pass alone."""
-    real = Matches(torch.linspace(0.62, 1, 500).double(), torch.arange(500))
-    scores = torch.cat([torch.linspace(0.5, 0.59, 60), torch.full((4,), 0.6), torch.full((436,), 0.95)]).double()
-    samples, known = Matches(scores, torch.arange(500)), torch.arange(500) < 60
-    assert decide(samples, real, None, known).threshold == -np.inf
-    scores[64:80] = 0.6
-    assert decide(samples, real, None, known).threshold == pytest.approx(0.6)
+    rolled = np.concatenate([np.roll(TRAIN[:60], (16, 16), axis=(1, 2)), FRESH[60:300]])
+    report = gpucopy.evaluate(rolled, train=TRAIN[:500], heldout=HELDOUT[:300], backbone=Moments(), device=device)
+    found = {(copy.index, copy.source, copy.by, copy.kind) for copy in report.copies}
+    assert found >= {(i, i, "features", "likely") for i in range(60)}
+    assert len(found) <= 66
 
 
 def test_photographs_of_mixed_sizes(device):
@@ -141,5 +130,4 @@ def test_audit_finds_duplicates_in_the_real_data(device):
     report = gpucopy.evaluate(generated, train=train, heldout=heldout, backbone="pixels", device=device, pca_dim=None)
     assert (report.audit.train, report.audit.heldout, report.audit.generated) == (10 / 500, 8 / 200, 2 / 200)
     assert {abs(pair.index - pair.source) for pair in report.audit.train_pairs} == {100}
-    assert report.copy_rate == 0
-    assert {pair.source for pair in report.closest[:2]} == {300, 301}
+    assert {(copy.index, copy.source, copy.kind) for copy in report.copies} == {(0, 300, "whole"), (1, 301, "whole")}

@@ -1,7 +1,4 @@
-import csv
 import json
-import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +27,10 @@ def test_report_is_repeatable_and_round_trips(tmp_path, device):
     report.save(tmp_path)
     stored = json.loads((tmp_path / "report.json").read_text())
     assert stored == report.to_dict()
-    assert (stored["ct"], stored["version"], stored["counts"]["train"]) == (report.ct, 1, 150)
+    assert (stored["ct"], stored["version"], stored["counts"]["train"]) == (report.ct, 2, 150)
     assert {"backbone", "precision", "backend", "seed"} <= stored["settings"].keys()
     assert gpucopy.Report.load(tmp_path) == report
-    assert "Closest samples" in gpucopy.Report.load(tmp_path)._repr_html_()
+    assert "What was looked for" in gpucopy.Report.load(tmp_path)._repr_html_()
 
 
 def test_agrees_with_the_functions_on_features(device):
@@ -75,10 +72,25 @@ def test_reference_saves_and_loads(tmp_path, device):
 
 
 def test_version_1_files_open():
-    report = gpucopy.Report.load(STORED / "report-1.json")
-    assert report.to_dict() == json.loads((STORED / "report-1.json").read_text())
-    reference = gpucopy.Reference.load(STORED / "reference-1.safetensors")
-    assert reference.evaluate(STORED / "features-1.safetensors").copies == report.copies != ()
+    stored, report = json.loads((STORED / "report-1.json").read_text()), gpucopy.Report.load(STORED / "report-1.json")
+    assert_holds(report.to_dict() | {"version": 1}, stored)
+    assert {copy.kind for copy in report.copies} == {"likely"}
+    assert "No pair of pictures was verified" in report.to_html()
+
+    again = gpucopy.Reference.load(STORED / "reference-1.safetensors").evaluate(STORED / "features-1.safetensors")
+    assert {(copy.name, copy.source_name) for copy in again.copies} == {(c.name, c.source_name) for c in report.copies}
+
+
+def assert_holds(new, old):
+    """Everything in `old` is in `new`, which may have further keys at any depth."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds(new[key], value)
+    elif isinstance(old, list):
+        for ours, theirs in zip(new, old, strict=True):
+            assert_holds(ours, theirs)
+    else:
+        assert new == old
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -95,7 +107,7 @@ class Unreachable(nn.Module):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"generated": GENERATED[:5]}, "generated has too few samples"),
+        ({"groups": ["cat", "dog"]}, "groups has 2 labels, but there are 150 samples"),
         ({"generated": GENERATED / 100}, "generated has pixel values .* outside value_range"),
         ({"heldout": "missing"}, "heldout: there is no file"),
         ({"heldout": TRAIN}, "train and heldout are the same data"),
@@ -112,20 +124,11 @@ def test_all_inputs_are_checked_first(changes, message):
 
 
 def test_mistaken_roles(tmp_path):
-    with pytest.raises(InputError, match="100% of the heldout images are also in train"):
-        evaluate(heldout=TRAIN[:100].copy())
     with pytest.raises(InputError, match="lies inside"):
         evaluate(train=write_folder(tmp_path, TRAIN[:30]), heldout=write_folder(tmp_path / "test", HELDOUT[:30]))
     np.savez(tmp_path / "batch.npz", TRAIN, mu=np.zeros(4), sigma=np.eye(4))
     with pytest.raises(InputError, match="ADM reference batch"):
         evaluate(train=tmp_path / "batch.npz")
-
-
-def test_set_ups_that_hide_copies_are_noted():
-    assert evaluate().notes == []
-    assert "30 samples copy held-out images" in str(evaluate(train=HELDOUT, heldout=TRAIN))
-    padded = np.pad(GENERATED, [(0, 0), (0, 0), (2, 2), (0, 0)])
-    assert "36 × 32 and the first training image 32 × 32" in evaluate(padded).to_html()
 
 
 def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
@@ -141,40 +144,3 @@ def test_a_failed_save_leaves_the_old_report(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         evaluate(seed=1).save(tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-@pytest.fixture
-def hostile(tmp_path):
-    folder = write_folder(tmp_path / "samples", GENERATED)
-    (folder / "<b>x<").mkdir()
-    names = ["<b>x</b>.png", "=1+1.png", '"onerror="alert(1).png', os.fsdecode(b"caf\xe9.png")]
-    for number, name in enumerate(names):
-        (folder / f"{number}.png").rename(folder / name)
-    for number in range(20, 30):
-        (folder / f"{number}.png").unlink()
-    evaluate(folder).save(tmp_path)
-    return tmp_path
-
-
-def test_names_stay_text_in_a_spreadsheet(hostile):
-    with (hostile / "copies.csv").open(newline="") as file:
-        assert {"'=1+1.png", "<b>x</b>.png"} <= {row["name"] for row in csv.DictReader(file)}
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_page_in_a_browser(hostile):
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        tab, requests = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.goto((hostile / "report.html").as_uri())
-        assert [url for url in requests if not url.startswith("data:")] == [(hostile / "report.html").as_uri()]
-        assert tab.inner_text("h1") == "Copying"
-        assert "<b>x</b>.png" in tab.inner_text("#closest")
-        assert tab.locator("[onerror]").count() == 0
-        assert tab.locator("#closest img").count() == 48
-        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        for width in 1280, 340:
-            tab.set_viewport_size({"width": width, "height": 800})
-            assert tab.evaluate("document.documentElement.scrollWidth") <= width

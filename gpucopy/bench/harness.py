@@ -45,7 +45,7 @@ def run_study(study: Study, backbone: str, settings: Settings, out: Path) -> Res
     cases = _checked_cases(study, settings)
     data = Data(study.train, study.heldout, study.train_size, study.heldout_size, backbone, settings, study.unseen_size)
     data.reference.prepare()
-    data.reference.quieten()
+    data.reference.hide_progress()
     outcomes: list[Outcome] = []
     try:
         for case in tqdm(cases, study.title, unit=" generators", disable=None if settings.progress else True):

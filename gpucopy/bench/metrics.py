@@ -16,7 +16,6 @@ from gpucopy.bench.data import Data
 from gpucopy.bench.generators import Draw
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.errors import InputError
-from gpucopy.evaluation.assemble import RealSide
 from gpucopy.hardware import exact_math
 from gpucopy.search import Index
 from gpucopy.stats import balls, baselines
@@ -36,10 +35,6 @@ class Trial:
     samples: Embedded
     seed: int
 
-    @property
-    def real(self) -> RealSide:
-        return self.data.reference.real_side
-
     @functools.cached_property
     def ct_result(self) -> CTResult:
         return self.data.ct.test(self.samples.features)
@@ -52,8 +47,12 @@ class Trial:
 
 
 def copy_rate(trial: Trial) -> Values:
-    _, found = trial.real.find_copies(trial.samples)
-    values = {"copy_rate": found.rate, "copy_rate_detects": float(found.rate > 0)}
+    found = trial.data.reference.find_copies(trial.samples)
+    values = {
+        "copy_rate": found.rate,
+        "copy_rate_detects": float(found.rate > 0),
+        "detection_limit": found.detection_limit,
+    }
     if (truth := trial.draw.sources) is not None:
         values["true_rate"] = rate = float(np.mean(truth >= 0))
         values["interval_covers"] = float(found.interval[0] <= rate <= found.interval[1])

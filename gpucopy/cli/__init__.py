@@ -1,5 +1,6 @@
 """The `gpucopy` command."""
 
+import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ ERROR, INTERRUPTED = 2, 130  # 1 is for --fail-above
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        command, options = parse(sys.argv[1:] if arguments is None else arguments)
+        command, options = parse(arguments)
+        options["command_line"] = shlex.join(["gpucopy", *arguments])
         from gpucopy.cli import commands  # only now: it imports torch
 
         sys.path.append(str(Path.cwd()))  # for the import paths of the user's own models

@@ -30,5 +30,4 @@ def checkpoints(options: Options) -> int:
     doubtful = [row for row in rows if row["problems"]]
     if doubtful and options["fail_above"] is not None:
         raise InputError(f"--fail-above means nothing for {doubtful[0]['checkpoint']}: {doubtful[0]['problems']}")
-    rate, detection_limit = (max(row[name] for row in rows) for name in ("copy_rate", "detection_limit"))
-    return release_check(rate, detection_limit, options["fail_above"])
+    return release_check(max(row["copy_rate"] for row in rows), options["fail_above"])

@@ -24,15 +24,15 @@ def say(text: object) -> None:
 
 def writable(folder: str) -> Path:
     """Find out now, not after the embedding."""
-    existing = next(path for path in (Path(folder).absolute(), *Path(folder).absolute().parents) if path.exists())
+    path = Path(folder).expanduser()
+    existing = next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"the results cannot be written to {folder}: {existing} is not a writable folder")
-    return Path(folder)
+    return path
 
 
-def release_check(rate: float, detection_limit: float, limit: float | None) -> int:
-    if limit and not rate and detection_limit > limit:
-        say(f"Note: these sample sizes cannot show a rate below {percent(detection_limit)}.")
+def release_check(rate: float, limit: float | None) -> int:
+    """The exit status."""
     if limit is None or rate <= limit:
         return 0
     say(f"The copy rate, {percent(rate)}, is above the limit of {percent(limit)}.")

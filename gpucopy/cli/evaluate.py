@@ -1,39 +1,84 @@
-"""The commands `evaluate` and `demo`."""
+"""The commands `evaluate`, `demo` and `duplicates`."""
 
-from typing import Any
+import dataclasses
+from pathlib import Path
+from typing import Any, TypeVar
 
 import gpucopy
 from gpucopy import distributed
 from gpucopy.cli.common import Options, release_check, say, take, writable
+from gpucopy.errors import InputError
+from gpucopy.report.duplicates import Duplicates
+from gpucopy.report.result import Report
+from gpucopy.report.summary import counted
 from gpucopy.settings import Settings
+from gpucopy.sources.export import Export
 
-
-def _evaluate(generated: Any, train: Any, heldout: Any, options: Options) -> gpucopy.Report:
-    out, settings = writable(options["out"]), vars(take(Settings, options))
-    report = gpucopy.evaluate(generated, train=train, heldout=heldout, backbone=options["backbone"], **settings)
-    try:
-        say(report)
-    finally:  # a closed pipe, as after `| head`, must not lose the report
-        if distributed.rank() == 0:
-            report.save(out)
-    say(f"Open {out / 'report.html'} to see the closest pairs.")
-    return report
+Result = TypeVar("Result", Report, Duplicates)
 
 
 def evaluate(options: Options) -> int:
-    report = _evaluate(options["generated"], options["train"], options["heldout"], options)
-    return release_check(report.copy_rate, report.detection_limit, options["fail_above"])
+    out = writable(options["out"])
+    real = {role: options[role] for role in ("train", "heldout")}
+    export = _prepare_export(options, options["generated"], list(real.values()), "generated")
+    generated = export.source if export else options["generated"]
+    report = gpucopy.evaluate(generated, **real, groups=options["groups"], **_settings(options))
+    _print_and_save(report, out, options)
+    say(f"Open {out / 'report.html'} to see the pairs.")
+
+    if report.problems and (export or options["fail_above"] is not None):
+        raise InputError(f"the check means nothing as it was set up. {report.problems[0]}")
+    if export:
+        _write(export, [sample.index for sample in report.samples if not sample.is_copy])
+    return release_check(report.copy_rate, options["fail_above"])
 
 
 def demo(options: Options) -> int:
-    import numpy as np
+    from gpucopy.bench.demo import DESCRIPTION, demo_sets
 
-    from gpucopy.bench.planting import plant
-    from gpucopy.bench.tiles import photo_tiles
-
-    generated, heldout, train = np.split(photo_tiles(56)[:500], [125, 250])
-    rng = np.random.default_rng(0)
-    planted = plant(generated, train, 0.2, "noise 8, mirrored, jpeg 60, blur 0.8", rng)
-    say("A pretend generator made 125 samples. 20% are training images: noisy, mirrored, compressed or blurred.")
-    _evaluate(planted.images, train, heldout, options)
+    out = writable(options["out"])
+    say(DESCRIPTION)
+    _print_and_save(gpucopy.evaluate(**demo_sets(), **_settings(options)), out, options)
+    say(f"Open {out / 'report.html'} to see the pairs.")
     return 0
+
+
+def duplicates(options: Options) -> int:
+    out = writable(options["out"])
+    export = _prepare_export(options, options["images"], [options["heldout"]], "images")
+    images = export.source if export else options["images"]
+    found = gpucopy.find_duplicates(images, heldout=options["heldout"], **_settings(options))
+    _print_and_save(found, out, options)
+    say(f"Open {out / 'duplicates.html'} to see them.")
+    if export:
+        _write(export, list(found.kept))
+    return 0
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    return {"backbone": options["backbone"]} | vars(take(Settings, options))
+
+
+def _print_and_save(result: Result, out: Path, options: Options) -> None:
+    if not options["private"]:  # the command holds paths
+        result = dataclasses.replace(result, page=dataclasses.replace(result.page, command=options["command_line"]))
+    try:
+        say(result)
+    finally:  # a closed pipe, as after `| head`, must not lose the result
+        if distributed.rank() == 0:
+            result.save(out)
+
+
+def _prepare_export(options: Options, images: Any, other_inputs: list[Any], role: str) -> Export | None:
+    if options["write_clean"] is None:
+        return None
+    export = Export(images, options["write_clean"], [each for each in other_inputs if each is not None], role)
+    if Path(options["out"]).expanduser().resolve().is_relative_to(export.destination.resolve()):
+        raise InputError("--write-clean needs a place of its own, which does not hold --out")
+    return export
+
+
+def _write(export: Export, positions: list[int]) -> None:
+    if distributed.rank() == 0:
+        export.write(positions)
+    say(f"Wrote {counted(len(positions), 'image')} to {export.destination}.")

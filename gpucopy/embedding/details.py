@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize
@@ -25,10 +26,15 @@ def is_large(height: int, width: int) -> bool:
     return min(height, width) >= LARGE_SIDE
 
 
+def are_large(sizes: Tensor) -> Tensor:
+    """`is_large` for each row of `Details.sizes`."""
+    return sizes.amin(1) >= LARGE_SIDE
+
+
 def to_luminance(images: Tensor) -> Tensor:
     """Rec. 601 luma: RGB (n, 3, h, w) to float32 (n, h, w)."""
     red, green, blue = images.float().unbind(1)
-    return 0.299 * red + 0.587 * green + 0.114 * blue
+    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def describe_luminance(resized: Tensor) -> dict[str, Tensor]:
@@ -39,9 +45,8 @@ def describe_luminance(resized: Tensor) -> dict[str, Tensor]:
 def describe_tokens(tokens: Tensor) -> dict[str, Tensor]:
     """Of large images' patch tokens, float32 (n, 256, d). Call it under `exact_math`."""
     grid = tokens.unflatten(1, (16, 16)).permute(0, 3, 1, 2)
-    region_means = avg_pool2d(grid, kernel_size=8, stride=4).flatten(2).mT
-    centred = tokens - tokens.mean(1, keepdim=True)
-    return {"patches": _compress(centred, PATCH_DIMENSIONS), "regions": _compress(region_means, REGION_DIMENSIONS)}
+    region_means = avg_pool2d(grid, kernel_size=6, stride=5).flatten(2).mT
+    return {"patches": _compress(tokens, PATCH_DIMENSIONS), "regions": _compress(region_means, REGION_DIMENSIONS)}
 
 
 def _compress(vectors: Tensor, dimensions: int) -> Tensor:
@@ -52,5 +57,7 @@ def _compress(vectors: Tensor, dimensions: int) -> Tensor:
 
 @functools.cache
 def _random_projection(width: int, dimensions: int, device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.linalg.qr(torch.randn(width, dimensions, generator=generator, dtype=torch.float32)).Q.to(device)
+    """Orthonormal columns (width, dimensions). Saved files depend on them, and NumPy's RandomState never changes."""
+    basis, triangle = np.linalg.qr(np.random.RandomState(0).standard_normal((width, dimensions)))
+    unique_basis = basis * np.sign(triangle.diagonal())
+    return torch.from_numpy(unique_basis).to(device, torch.float32)

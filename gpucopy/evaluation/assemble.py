@@ -1,173 +1,136 @@
-"""Runs the statistics on embedded sets and gathers their results into a `Report`."""
+"""Runs the detector and the statistics on embedded samples, and gathers their results into a `Report`."""
 
-import collections
 import dataclasses
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import gpucopy
+from gpucopy.copies.detector import CopyRateResult, Detector
+from gpucopy.copies.images import ImageSet
+from gpucopy.copies.pairs import Pairs
 from gpucopy.embedding.embedded import Embedded
-from gpucopy.evaluation import roles
-from gpucopy.evaluation.verdict import reach_verdict
-from gpucopy.report.result import Audit, CopiedImage, Pair, Report
-from gpucopy.settings import Settings
-from gpucopy.stats.copies import CopyDetector, CopyRateResult
-from gpucopy.stats.ct import CTReference, CTResult
-from gpucopy.stats.matching import Matches, Views, closest
-from gpucopy.stats.quality import QualityReference
-from gpucopy.stats.threshold import NEAR_DUPLICATE
+from gpucopy.evaluation import records, set_up
+from gpucopy.evaluation.real_side import RealSide
+from gpucopy.evaluation.verdict import reach_verdict, relative_variety
+from gpucopy.report.findings import Audit, Evidence, Label, PageMaterial, Pair, Run
+from gpucopy.report.result import Report
+from gpucopy.stats.ct import MIN_SAMPLES, CTResult
+from gpucopy.stats.frechet import frechet_warning
 
-MAX_DEFAULT_AUDIT = 100_000
-SHOWN, EXAMPLES, BINS = 24, 6, 40
+EXAMPLES = 6
 
 
-class RealSide:
-    """Everything that depends on the real images alone."""
-
-    def __init__(self, train: Embedded, heldout: Embedded | None, settings: Settings, device: torch.device) -> None:
-        self.train, self.heldout, self.settings, self.device = train, heldout, settings, device
-        self.has_pixels = all(images.thumbnails is not None for images in (train, heldout) if images)
-        self.quality = QualityReference(train.features, settings.backend, device)
-        self.ct = None
-        if heldout:
-            options = settings.cells, settings.pca_dim, settings.seed, settings.backend
-            self.ct = CTReference(train.features, heldout.features, *options, device)
-        self._detectors: dict[bool, CopyDetector] = {}
-
-    def _views(self, images: Embedded, with_pixels: bool) -> Views:
-        # The pixels backbone's features add nothing to its thumbnails.
-        redundant = with_pixels and (self.train.made_by or {}).get("backbone") == "pixels"
-        return Views(None if redundant else images.features, images.thumbnails if with_pixels else None)
-
-    def _detector(self, with_pixels: bool) -> CopyDetector:
-        if with_pixels not in self._detectors:
-            train, heldout = (self._views(each, with_pixels) if each else None for each in (self.train, self.heldout))
-            assert train
-            detector = CopyDetector(train, heldout, self.settings.seed, self.settings.backend, self.device)
-            if heldout:
-                roles.check_unseen(closest(detector.matcher.chance).scores)
-            self._detectors[with_pixels] = detector
-        return self._detectors[with_pixels]
-
-    def prepare(self) -> None:
-        """Do now, with its checks, the work that would wait for the first samples."""
-        if self.ct:  # first, as in `assemble`
-            _ = self.ct.partition
-        self._detector(self.has_pixels)
-
-    def find_copies(self, samples: Embedded) -> tuple[CopyDetector, CopyRateResult]:
-        with_pixels = self.has_pixels and samples.thumbnails is not None
-        detector = self._detector(with_pixels)
-        return detector, detector.detect(self._views(samples, with_pixels))
+def find_copies(samples: Embedded, real: RealSide) -> CopyRateResult:
+    detector = real.detector(samples)
+    return detector.detect(ImageSet.of(samples, with_pictures=detector.train.thumbnails is not None))
 
 
-def assemble(samples: Embedded, real: RealSide) -> Report:
+def assemble(
+    samples: Embedded, real: RealSide, labels: Sequence[Label | None] | None, logits: Tensor | None, run: Run
+) -> Report:
     # C_T first: its temporary copies are then gone before the largest index is built.
-    ct = real.ct.test(samples.features) if real.ct else None
-    modified = real.ct.modified_test(samples.features) if real.ct else None
-    detector, found = real.find_copies(samples)
-    chance = closest(detector.matcher.chance)
+    ct, modified, left_out = _ct_tests(samples, real)
+    found, detector = find_copies(samples, real), real.detector(samples)
+    evidence = _evidence(samples, detector)
+    notes = set_up.find_notes(found, samples, real, evidence)
 
-    pair = functools.partial(_pair, samples, real.train)
-    copies = tuple(pair(copy.index, copy.source, copy.score, copy.by) for copy in found.copies)
-    flagged = {copy.index: copy for copy in copies}
-    nearest = _closest_pairs(samples, real.train, Matches(found.scores, found.sources), SHOWN)
+    quality = None
+    if real.settings.quality:
+        quality, lacking = real.quality.figures(samples.features, real.settings.seed, logits)
+        left_out |= lacking
+        too_few = frechet_warning(len(samples), len(real.train), samples.features.shape[1])
+        notes += [too_few] if too_few and "frechet_distance" in quality else []
+
+    trusted = (None, None) if real.heldout_is_shifted or real.heldout_leaks_badly else (ct, modified)
+    variety = relative_variety(found.sources, detector.controls.sources)
+    copies = records.copies(found, samples, real.train)
+    every_sample = records.every_sample(found, samples, real.train, labels)
     sets = {"generated": samples, "train": real.train, "heldout": real.heldout}
+    verified = map(samples.position, found.verified.queries.tolist())
     return Report(
-        verdict=reach_verdict(found, ct, modified, _variety(found.sources, chance.sources)),
-        notes=_notes(found, samples, real.train),
+        verdict=reach_verdict(bool(copies), *trusted, variety),
+        problems=set_up.find_problems(found, samples, real, evidence),
+        notes=notes,
+        left_out=left_out,
         copy_rate=found.rate,
         copy_rate_interval=found.interval,
         detection_limit=found.detection_limit,
         distinct_sources=found.distinct_sources,
+        blank=found.blank,
         ct=_number(ct.statistic) if ct else None,
         ct_pvalue=_number(ct.pvalue) if ct else None,
         modified_ct=_number(modified.statistic) if modified else None,
         ct_details=_ct_details(ct, samples) if ct else None,
-        audit=_audit(found, chance, detector, real),
-        quality=_quality(samples, real) if real.settings.quality else None,
+        audit=_audit(found, detector, real),
+        quality=quality,
         counts={role: len(images) if images else 0 for role, images in sets.items()},
         skipped={role: images.skipped for role, images in sets.items() if images and images.skipped},
-        settings=_settings(samples, real, list(detector.matcher.chance)),
-        scores=_histograms(found.scores, chance.scores, top=1.0),
-        most_copied=_most_copied(copies),
-        closest=tuple(flagged.get(each.index, each) for each in nearest),
+        settings=_settings(samples, real, detector, evidence),
+        scores=records.histograms(found.scores, detector.controls.lowest_scores, top=1.0),
+        most_copied=records.most_copied(copies),
+        at_risk=records.at_risk(found, samples, real.train, real.clusters if real.audits_train else []),
+        closest=records.closest(found, samples, real.train, copies),
         copies=copies,
-        images={role: images for role, images in sets.items() if images},
+        groups=records.groups(every_sample),
+        samples=every_sample,
+        run=run,
+        page=PageMaterial(
+            images={role: images for role, images in sets.items() if images},
+            transforms=dict(zip(verified, found.verified.transforms.tolist(), strict=True)),
+        ),
     )
 
 
-def _notes(found: CopyRateResult, samples: Embedded, train: Embedded) -> list[str]:
-    """Signs of a set-up that would hide copies."""
-    notes = []
-    if found.heldout_copies >= max(10, len(samples) / 100):
-        notes.append(f"{found.heldout_copies:,} samples copy held-out images. Are train and heldout swapped?")
-    if samples.size and train.size and samples.size != train.size:
-        ours, theirs = (f"{width} × {height}" for height, width in (samples.size, train.size))
-        notes.append(
-            f"The first sample is {ours} and the first training image {theirs}. Whole frames are compared, so "
-            "padding, grids or a crop in training can hide copies: see the resize and crop options."
-        )
-    return notes
+def _ct_tests(samples: Embedded, real: RealSide) -> tuple[CTResult | None, CTResult | None, dict[str, str]]:
+    """C_T, the modified C_T, and the reason if C_T is left out."""
+    if real.why_no_ct or len(samples) < MIN_SAMPLES:
+        return None, None, {"C_T": real.why_no_ct or f"it needs at least {MIN_SAMPLES} samples"}
+    assert real.ct
+    ct, modified = real.ct.test(samples.features), real.ct.modified_test(samples.features)
+    no_cell = {"C_T": f"no cell of similar images holds {MIN_SAMPLES} samples"}
+    return ct, modified, no_cell if math.isnan(ct.statistic) else {}
+
+
+def _evidence(samples: Embedded, detector: Detector) -> Evidence:
+    if detector.train.thumbnails is None:
+        return "features"
+    both = ImageSet.of(samples), detector.train
+    if all(images.has("patches") for images in both):
+        return "patches"
+    return "details" if all(images.has("luminance") for images in both) else "thumbnails"
 
 
 def _number(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
-def _pair(images: Embedded, train: Embedded, row: int, source: int, score: float, by: str | None = None) -> Pair:
-    return Pair(images.position(row), train.position(source), score, by, images.name(row), train.name(source))
-
-
-def _closest_pairs(images: Embedded, train: Embedded, matches: Matches, count: int) -> tuple[Pair, ...]:
-    rows = matches.scores.argsort(stable=True)[:count]
-    columns = rows.tolist(), matches.sources[rows].tolist(), matches.scores[rows].tolist()
-    return tuple(_pair(images, train, *match) for match in zip(*columns, strict=True))
-
-
-def _most_copied(copies: tuple[Pair, ...]) -> tuple[CopiedImage, ...]:
-    counts = collections.Counter((copy.source, copy.source_name) for copy in copies)
-    return tuple(CopiedImage(*source, count) for source, count in counts.most_common(SHOWN))
-
-
-def _variety(sources: Tensor, real_sources: Tensor) -> float:
-    """How many different training images the samples lie nearest to, relative to as many real images."""
-    count = min(len(sources), len(real_sources))
-    ours, theirs = (len(each[:: len(each) // count][:count].unique()) for each in (sources, real_sources))
-    return ours / theirs
-
-
-def _near_duplicate_share(scores: Tensor) -> float:
-    return int((scores <= NEAR_DUPLICATE).sum()) / len(scores)
-
-
-def _audit(found: CopyRateResult, chance: Matches, detector: CopyDetector, real: RealSide) -> Audit:
-    audit = Audit(NEAR_DUPLICATE, _near_duplicate_share(found.scores))
-    if real.heldout:
-        pairs = _closest_pairs(real.heldout, real.train, chance, EXAMPLES)
-        pairs = tuple(pair for pair in pairs if pair.score <= NEAR_DUPLICATE)
-        audit = dataclasses.replace(audit, heldout=_near_duplicate_share(chance.scores), heldout_pairs=pairs)
-    wanted = real.settings.audit_train
-    if len(real.train) <= MAX_DEFAULT_AUDIT if wanted is None else wanted:
-        within = closest(detector.matcher.within_train)
-        # Each pair turns up from both of its ends.
-        once = {frozenset((p.index, p.source)): p for p in _closest_pairs(real.train, real.train, within, 2 * EXAMPLES)}
-        pairs = tuple(pair for pair in once.values() if pair.score <= NEAR_DUPLICATE)[:EXAMPLES]
-        audit = dataclasses.replace(audit, train=_near_duplicate_share(within.scores), train_pairs=pairs)
+def _audit(found: CopyRateResult, detector: Detector, real: RealSide) -> Audit:
+    audit = Audit(detector.gallery.duplicate_threshold, found.near_duplicates / len(found.scores))
+    if real.heldout and real.leaks is not None:
+        examples = records.pairs_by_score(real.heldout, real.train, real.leaks)[:EXAMPLES]
+        audit = dataclasses.replace(audit, heldout=len(real.leaks) / len(real.heldout), heldout_pairs=examples)
+    if real.audits_train:
+        share = sum(map(len, real.clusters)) / len(real.train)
+        audit = dataclasses.replace(audit, train=share, train_pairs=_train_pairs(real))
     return audit
 
 
-def _histograms(generated: Tensor, real: Tensor, top: float | None = None) -> dict[str, list[float]]:
-    top = top or max(float(generated.max()), float(real.max())) or 1.0
-    generated_counts, real_counts = (
-        (values / top * BINS).long().clamp(max=BINS - 1).bincount(minlength=BINS).tolist()
-        for values in (generated, real)
-    )
-    return {"edges": [top * n / BINS for n in range(BINS + 1)], "generated": generated_counts, "real": real_counts}
+def _train_pairs(real: RealSide) -> tuple[Pair, ...]:
+    """One pair from each of the largest clusters. An exact repeat is never compared, and scores 0."""
+    detector = real.detector()
+    found: Pairs = detector.within_train.pairs.duplicates().best_of_each_query()
+    rows = detector.distinct_rows[found.queries]
+    pairs = []
+    for keeper, second, *others in real.clusters[:EXAMPLES]:
+        compared = torch.isin(rows, rows.new_tensor([keeper, second, *others])).nonzero()[:1, 0].tolist()
+        match = [(int(rows[at]), int(found.sources[at]), float(found.mismatches[at])) for at in compared]
+        row, source, score = match[0] if match else (second, keeper, 0.0)
+        pairs.append(records.pair(real.train, row, real.train, source, score))
+    return tuple(pairs)
 
 
 def _ct_details(ct: CTResult, samples: Embedded) -> dict[str, Any]:
@@ -182,19 +145,12 @@ def _ct_details(ct: CTResult, samples: Embedded) -> dict[str, Any]:
         "ndb_over": ct.ndb_over,
         "ndb_under": ct.ndb_under,
         "cells": cells,
-        "distances": _histograms(ct.generated.overall, ct.heldout.overall),
+        "distances": records.histograms(ct.generated.overall, ct.heldout.overall),
     }
 
 
-def _quality(samples: Embedded, real: RealSide) -> dict[str, float]:
-    return {
-        "frechet_distance": real.quality.frechet_distance(samples.features),
-        "kernel_distance": real.quality.kernel_distance(samples.features, seed=real.settings.seed).mean,
-        **dataclasses.asdict(real.quality.precision_recall(samples.features)),
-    }
-
-
-def _settings(samples: Embedded, real: RealSide, views: list[str]) -> dict[str, Any]:
+def _settings(samples: Embedded, real: RealSide, detector: Detector, evidence: Evidence) -> dict[str, Any]:
     made_by = samples.made_by or real.train.made_by or dict.fromkeys(("backbone", "precision", "weights_digest"))
     chosen = {name: getattr(real.settings, name) for name in ("backend", "seed", "cells", "pca_dim", "resize", "crop")}
-    return made_by | chosen | {"device": real.device.type, "matched_by": views, "gpucopy": gpucopy.__version__}
+    compared = {"matched_by": list(detector.controls.scores), "evidence": evidence}
+    return made_by | chosen | compared | {"device": real.device.type, "gpucopy": gpucopy.__version__}

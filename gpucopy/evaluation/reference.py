@@ -1,6 +1,7 @@
-"""`Reference` does the work on the real images once; `evaluate` is the one-call form."""
+"""`Reference` does the work on the real images once; `evaluate` and `find_duplicates` are the one-call forms."""
 
 import dataclasses
+import datetime
 import functools
 from typing import Any
 
@@ -8,23 +9,28 @@ import torch
 from torch import nn
 
 from gpucopy.backbones.embedder import Embedder
+from gpucopy.copies.detector import CopyRateResult
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.embedding.opening import open_role
 from gpucopy.embedding.pipeline import embed_reader, make_embedder
-from gpucopy.errors import InputError
-from gpucopy.evaluation import roles
-from gpucopy.evaluation.assemble import RealSide, assemble
-from gpucopy.features import check_count, check_dimensions, place
+from gpucopy.evaluation import inputs, records
+from gpucopy.evaluation.assemble import assemble, find_copies
+from gpucopy.evaluation.real_side import RealSide
+from gpucopy.features import check_dimensions, place
 from gpucopy.hardware import pick_device
+from gpucopy.report.duplicates import Duplicates
+from gpucopy.report.findings import PageMaterial, Run
 from gpucopy.report.result import Report
 from gpucopy.search import check_backend
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
 from gpucopy.sources.reader import Reader
-from gpucopy.stats.ct import MIN_SAMPLES
 from gpucopy.storage import PathLike, load_tensors, save_tensors
 
 FORMAT, VERSION = "gpucopy-reference", 2
-_SAVED_OPTIONS = ("weights", "value_range", "resize", "crop", "cells", "pca_dim", "seed", "quality", "audit_train")
+_SAVED_OPTIONS = (
+    *("weights", "input_size", "input_channels", "input_mean", "input_std"),
+    *("value_range", "resize", "crop", "cells", "pca_dim", "seed", "quality", "audit_train"),
+)
 
 
 class Reference:
@@ -42,99 +48,150 @@ class Reference:
     def __init__(
         self, *, train: Any, heldout: Any = None, backbone: str | nn.Module = DEFAULT_BACKBONE, **options: Any
     ) -> None:
-        self._prepare({"train": train, "heldout": heldout}, backbone, Settings.from_options(options))
+        self.settings, self._backbone = Settings.from_options(options), backbone
+        self.device = pick_device(self.settings.device or (backbone.device if isinstance(backbone, Embedder) else None))
+        check_backend(self.settings.backend, self.device)
 
-    def _prepare(self, given: dict[str, Any], backbone: str | nn.Module, settings: Settings) -> dict[str, Any]:
-        """Open and check every set, then embed the real ones. Returns what was opened."""
-        self.settings, self._backbone = settings, backbone
-        inherited = backbone.device if isinstance(backbone, Embedder) else None
-        self.device = pick_device(settings.device or inherited)
-        check_backend(settings.backend, self.device)
-        roles.check_distinct(**given)
-        if given["train"] is None:
-            raise InputError("train is needed: the images that the generator was trained on")
-        opened = {
-            role: open_role(data, role, settings, MIN_SAMPLES) for role, data in given.items() if data is not None
-        }
-        self._check_compatible(opened)
+        given = {"train": train, "heldout": heldout}
+        opened = inputs.open_roles(given, self.settings)
+        inputs.check_comparable(opened, lambda: self.embedder)
+        self.origins = {role: inputs.describe(given[role]) for role in opened}  # as reports name the data
         self.train = self._embed(opened["train"])
         self.heldout = self._embed(opened["heldout"]) if "heldout" in opened else None
-        self.real_side = RealSide(self.train, self.heldout, settings, self.device)
-        return opened
+        self._real = RealSide(self.train, self.heldout, self.settings, self.device)
 
     @functools.cached_property
     def embedder(self) -> Embedder:
         return make_embedder(self._backbone, self.settings)
 
-    def _check_compatible(self, opened: dict[str, Reader | Embedded]) -> None:
-        ready = {role: data for role, data in opened.items() if isinstance(data, Embedded)}
-        makers = {role: data.made_by for role, data in ready.items()}
-        widths = {role: data.features.shape[1] for role, data in ready.items()}
-        for role, data in opened.items():
-            if isinstance(data, Reader):
-                makers[role] = self.embedder.identity
-                if data.first is not None and any(images.made_by is None for images in ready.values()):
-                    widths[f"{role} (by {self.embedder.name})"] = self.embedder(data.first).shape[1]
-        roles.check_same_backbone(**makers)
-        advice = "An (n, d) array counts as features, which must all come from one backbone. Reshape flattened images."
-        check_dimensions(advice, **widths)
-
-    def _embed(self, opened: Reader | Embedded, minimum: int = MIN_SAMPLES) -> Embedded:
-        if isinstance(opened, Reader):
-            role, opened = opened.role, embed_reader(opened, self.embedder, self.settings)
-            check_count(len(opened), role, minimum)
-        return dataclasses.replace(opened, features=place(opened.features, self.device))
-
-    def embed(self, generated: Any, minimum: int = MIN_SAMPLES) -> Embedded:
-        """Samples, checked against this reference and embedded. `evaluate` takes the result as it is."""
-        opened = open_role(generated, "generated", self.settings, minimum)
-        self._check_compatible({"train": self.train, "generated": opened})
-        samples = self._embed(opened, minimum)
-        check_dimensions(train=self.train.features.shape[1], generated=samples.features.shape[1])
-        return samples
-
-    def evaluate(self, generated: Any) -> Report:
-        return assemble(self.embed(generated), self.real_side)
-
     def prepare(self) -> None:
-        """Do now, with its checks, the work that would wait for the first samples."""
-        self.real_side.prepare()
+        """Do now the work on the real images that would otherwise wait for the first samples."""
+        if self._real.ct:
+            _ = self._real.ct.partition
+        _ = self._real.detector().controls
 
-    def quieten(self) -> None:
+    def hide_progress(self) -> None:
         """Show no more progress bars."""
         self.settings = dataclasses.replace(self.settings, progress=False)
 
+    def embed(self, generated: Any) -> Embedded:
+        """Samples, checked against this reference and embedded. `evaluate` takes the result as it is."""
+        opened = open_role(generated, "generated", self.settings)
+        inputs.check_comparable({"train": self.train, "generated": opened}, lambda: self.embedder)
+        samples = self._embed(opened)
+        check_dimensions(train=self.train.features.shape[1], generated=samples.features.shape[1])
+        return samples
+
+    def _embed(self, opened: Reader | Embedded) -> Embedded:
+        embedded = embed_reader(opened, self.embedder, self.settings) if isinstance(opened, Reader) else opened
+        return dataclasses.replace(embedded, features=place(embedded.features, self.device))
+
+    def evaluate(self, generated: Any, groups: Any = None, origin: str | None = None) -> Report:
+        """`groups` is as in `gpucopy.evaluate`. `origin` is what the report calls the samples, if not their path."""
+        opened = open_role(generated, "generated", self.settings)
+        labels = inputs.read_groups(groups, opened)
+        samples = self.embed(opened)
+        labels = inputs.read_groups(labels, samples)  # a stream's length is known only now
+
+        logits = None
+        if self.settings.quality and (isinstance(opened, Reader) or "embedder" in vars(self)):
+            logits = self.embedder.logits(samples.features) if self.embedder.has_logits else None
+        run = self._run(generated=origin or inputs.describe(generated))
+        report = assemble(samples, self._real, labels, logits, run)
+        return report.private() if self.settings.private else report
+
+    def find_copies(self, generated: Any) -> CopyRateResult:
+        """The copies alone, without a report's other statistics. They are numbered by row, not by position."""
+        return find_copies(self.embed(generated), self._real)
+
+    def find_duplicates(self) -> Duplicates:
+        """The duplicates within the training set, and the held-out images that duplicate a training image."""
+        clusters, leaks = self._real.clusters, self._real.leaks
+        redundant = {row for rows in clusters for row in rows[1:]}
+        sets = {"train": self.train, "heldout": self.heldout}
+        found = Duplicates(
+            clusters=[list(map(self.train.position, rows)) for rows in clusters],
+            leaks=records.pairs_by_score(self.heldout, self.train, leaks) if self.heldout and leaks else (),
+            kept=tuple(self.train.position(row) for row in range(len(self.train)) if row not in redundant),
+            names={self.train.position(row): self.train.name(row) for rows in clusters for row in rows},
+            counts={role: len(images) if images else 0 for role, images in sets.items()},
+            skipped={role: images.skipped for role, images in sets.items() if images and images.skipped},
+            run=self._run(),
+            page=PageMaterial({role: images for role, images in sets.items() if images}),
+        )
+        return found.private() if self.settings.private else found
+
+    def _run(self, **origins: str) -> Run:
+        return Run(self.settings.run_name, datetime.date.today().isoformat(), origins | self.origins)
+
     def save(self, path: PathLike) -> None:
-        """Write the features, thumbnails, names and options to one safetensors file."""
+        """Write the features, small pictures, names and options to one safetensors file."""
         tensors: dict[str, torch.Tensor] = {}
-        details: dict[str, Any] = {"options": {name: getattr(self.settings, name) for name in _SAVED_OPTIONS}}
+        options = {name: getattr(self.settings, name) for name in _SAVED_OPTIONS}
+        header: dict[str, Any] = {"options": options, "origins": self.origins}
         for role, images in ("train", self.train), ("heldout", self.heldout):
             if images:
-                packed, details[role] = images.pack(f"{role}.")
+                packed, header[role] = images.pack(f"{role}.")
                 tensors |= packed
-        save_tensors(path, FORMAT, VERSION, tensors, details)
+        save_tensors(path, FORMAT, VERSION, tensors, header)
 
     @classmethod
     def load(cls, path: PathLike, *, backbone: str | nn.Module | None = None, **options: Any) -> "Reference":
         """Read what `save` wrote. Give `backbone` again if it was your own module; `options` override the saved."""
-        tensors, details = load_tensors(path, FORMAT, VERSION)
-        sets = {role: Embedded.unpack(tensors, details[role], f"{role}.") for role in details.keys() - {"options"}}
-        saved = (sets["train"].made_by or {}).get("backbone", DEFAULT_BACKBONE)
-        return cls(**sets, backbone=saved if backbone is None else backbone, **details["options"] | options)
+        tensors, header = load_tensors(path, FORMAT, VERSION)
+        roles = [role for role in ("train", "heldout") if role in header]
+        sets = {role: Embedded.unpack(tensors, header[role], f"{role}.") for role in roles}
+        saved_backbone = (sets["train"].made_by or {}).get("backbone", DEFAULT_BACKBONE)
+        backbone = saved_backbone if backbone is None else backbone
+        reference = cls(**sets, backbone=backbone, **header["options"] | options)
+        reference.origins = header.get("origins", dict.fromkeys(roles, inputs.describe(path)))
+        return reference
 
 
 def evaluate(
-    generated: Any, *, train: Any, heldout: Any = None, backbone: str | nn.Module = DEFAULT_BACKBONE, **options: Any
+    generated: Any,
+    *,
+    train: Any,
+    heldout: Any = None,
+    groups: Any = None,
+    backbone: str | nn.Module = DEFAULT_BACKBONE,
+    **options: Any,
 ) -> Report:
     """Does the generator of `generated` copy `train`? Without `heldout` there is a copy rate but no C_T.
 
-    The arguments are those of `Reference`. Every set is opened and checked before any is embedded.
+    `groups` holds a label for each sample, such as its class or prompt, and each label then gets its own rate. It may
+    also say where the labels are: "folders", "dataset", "captions", "auto", or the path of a file. The other
+    arguments are those of `Reference`. Every set is opened and checked before any is embedded.
 
     >>> train, heldout, fresh = torch.rand(3, 200, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     >>> report = evaluate(torch.cat([train[:20], fresh[20:]]), train=train, heldout=heldout, backbone="pixels")
     >>> report.verdict, report.copy_rate
     ('copying', 0.1)
     """
-    reference = Reference.__new__(Reference)
+    settings = Settings.from_options(options)
     given = {"generated": generated, "train": train, "heldout": heldout}
-    return reference.evaluate(reference._prepare(given, backbone, Settings.from_options(options)).get("generated"))
+    opened = inputs.open_roles(given, settings)
+    samples = opened.get("generated") or open_role(generated, "generated", settings)
+    labels = inputs.read_groups(groups, samples)
+    if any(isinstance(data, Reader) for data in opened.values()):
+        backbone = make_embedder(backbone, settings)
+    inputs.check_comparable(opened, lambda: make_embedder(backbone, settings))
+
+    reference = Reference(train=opened["train"], heldout=opened.get("heldout"), backbone=backbone, **options)
+    reference.origins = {role: inputs.describe(given[role]) for role in reference.origins}
+    return reference.evaluate(samples, labels, origin=inputs.describe(generated))
+
+
+def find_duplicates(
+    images: Any, *, heldout: Any = None, backbone: str | nn.Module = DEFAULT_BACKBONE, **options: Any
+) -> Duplicates:
+    """The clusters of duplicates among `images`, and the images of `heldout` that duplicate one of them.
+
+    A duplicate is the same picture, though it may be re-saved, resized, recoloured, cropped or mirrored. The
+    arguments are those of `Reference`.
+
+    >>> images = torch.rand(50, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    >>> find_duplicates(torch.cat([images, images[7:8].flip(3)]), backbone="pixels").clusters
+    [[7, 50]]
+    """
+    return Reference(train=images, heldout=heldout, backbone=backbone, **options).find_duplicates()

@@ -5,8 +5,6 @@ import itertools
 import os
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.utils.data import Subset
 
 from gpucopy.errors import InputError
@@ -54,16 +52,6 @@ def _is_same(one: Any, other: Any) -> bool:
         return one.dataset is other.dataset and list(one.indices) == list(other.indices)
     texts = as_texts(one)
     return one is other or (bool(texts) and texts == as_texts(other))
-
-
-def check_unseen(heldout_scores: Tensor) -> None:
-    """Held-out images that are mostly training images would make every copy look like chance."""
-    share = float((heldout_scores < 0.01).to(torch.float64).mean())
-    if share > 0.5:
-        raise InputError(
-            f"{share:.0%} of the heldout images are also in train. Give images that the model never saw, "
-            "or leave heldout out."
-        )
 
 
 def check_same_backbone(**makers: dict[str, str] | None) -> None:

@@ -1,115 +1,94 @@
-"""The result of an evaluation, and its stored form."""
+"""The report that users get: its findings, with their text, their page and their stored form."""
 
 import dataclasses
-import html
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from gpucopy.embedding.embedded import Embedded
 from gpucopy.report import page, summary
+from gpucopy.report.findings import Audit, CopiedImage, Findings, Group, ImageAtRisk, Pair, Run, Sample
+from gpucopy.report.report_page import render_report
 from gpucopy.storage import PathLike, check_version, to_csv, to_json, write_files
 
-FORMAT, VERSION = "gpucopy-report", 1
+FORMAT, VERSION = "gpucopy-report", 2
 
-Verdict = Literal["copying", "overfitting", "low diversity", "underfitting", "nothing found"]
-
-
-@dataclass(frozen=True)
-class Pair:
-    """An image and the training image that it is nearest to."""
-
-    index: int  # its position in its own set
-    source: int  # in train
-    score: float  # 0 for an exact copy, near 1 for an unrelated image
-    by: str | None  # what flagged it as a copy: "pixels", "features" or "ball"; None if nothing did
-    name: str
-    source_name: str
+SAMPLE_COLUMNS = [column.name for column in dataclasses.fields(Sample)]
+COPY_COLUMNS = [column.name for column in dataclasses.fields(Pair) if column.name != "region"]
 
 
-@dataclass(frozen=True)
-class CopiedImage:
-    source: int
-    name: str
-    copies: int
-
-
-@dataclass(frozen=True)
-class Audit:
-    """The share of each set that scores at most `threshold` against a training image; None where not measured."""
-
-    threshold: float
-    generated: float
-    heldout: float | None = None
-    train: float | None = None
-    heldout_pairs: tuple[Pair, ...] = ()
-    train_pairs: tuple[Pair, ...] = ()
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """`print` it for a summary, `save` it for the page. docs/report.md describes each field."""
-
-    verdict: Verdict
-    notes: list[str]
-    copy_rate: float
-    copy_rate_interval: tuple[float, float]
-    detection_limit: float
-    distinct_sources: int
-    ct: float | None
-    ct_pvalue: float | None
-    modified_ct: float | None
-    ct_details: dict[str, Any] | None
-    audit: Audit
-    quality: dict[str, float] | None
-    counts: dict[str, int]
-    skipped: dict[str, dict[str, str]]
-    settings: dict[str, Any]
-    scores: dict[str, list[float]]
-    most_copied: tuple[CopiedImage, ...]
-    closest: tuple[Pair, ...]
-    copies: tuple[Pair, ...]
-    images: dict[str, Embedded] = field(default_factory=dict, compare=False)  # for the page; not stored
+class Report(Findings):
+    """`print` it for a summary, and `save` it for the page. docs/report.md describes each field."""
 
     def __repr__(self) -> str:
         return summary.as_text(self)
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles out of the notebook.
-        return (
-            f'<iframe srcdoc="{html.escape(self.to_html())}" sandbox style="width:100%;height:720px;border:0"></iframe>'
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        """What report.json holds."""
-        stored = {name: value for name, value in vars(self).items() if name != "images"}
-        return json.loads(json.dumps({"format": FORMAT, "version": VERSION} | stored, default=vars))
+        return page.in_frame(self.to_html())
 
     def metrics(self) -> dict[str, float]:
         """The figures as a flat dict for any logger. One that could not be computed is left out."""
         figures = {"copy_rate": self.copy_rate, "ct": self.ct, "modified_ct": self.modified_ct}
         return {name: value for name, value in figures.items() if value is not None} | (self.quality or {})
 
-    def to_html(self) -> str:
-        return page.render_report(self)
+    def to_dict(self) -> dict[str, Any]:
+        """What report.json holds. The samples are stored by column, which is a third of the size."""
+        stored = {"format": FORMAT, "version": VERSION} | vars(self.run) | vars(self)
+        del stored["run"], stored["page"]
+        stored["groups"] = list(self.groups.values())
+        stored["samples"] = {name: [getattr(sample, name) for sample in self.samples] for name in SAMPLE_COLUMNS}
+        return json.loads(json.dumps(stored, default=vars))
 
-    def save(self, folder: PathLike) -> None:
-        """Write report.json, report.html and copies.csv. Each replaces an older one only once all are whole."""
-        copies = to_csv([column.name for column in dataclasses.fields(Pair)], map(vars, self.copies))
-        write_files(
-            folder, {"report.json": to_json(self.to_dict()), "report.html": self.to_html(), "copies.csv": copies}
-        )
+    def to_html(self) -> str:
+        return render_report(self)
+
+    def save(self, folder: PathLike, private: bool = False) -> None:
+        """Write report.html, report.json, copies.csv and samples.csv. Each replaces an older one once all are whole.
+
+        With `private`, they hold no picture, and no name, path or caption of any image.
+        """
+        report = self.private() if private else self
+        samples = ({name: getattr(sample, name) for name in SAMPLE_COLUMNS} for sample in report.samples)
+        texts = {
+            "report.json": to_json(report.to_dict()),
+            "report.html": report.to_html(),
+            "copies.csv": to_csv(COPY_COLUMNS, map(vars, report.copies)),
+            "samples.csv": to_csv(SAMPLE_COLUMNS, samples),
+        }
+        write_files(folder, texts)
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":
-        """Read a report.json, or the folder that holds it. Only the page keeps the pictures."""
-        path = Path(path, "report.json") if Path(path).is_dir() else Path(path)
+        """Read a report.json, or the folder that holds it. Only the page keeps the pictures and the command."""
+        path = Path(path).expanduser()
+        path = path / "report.json" if path.is_dir() else path
         stored = json.loads(path.read_bytes())
         check_version(stored, FORMAT, VERSION, path)
         del stored["format"], stored["version"]
+
         audit = stored["audit"]
         for owner, name in (stored, "copies"), (stored, "closest"), (audit, "heldout_pairs"), (audit, "train_pairs"):
-            owner[name] = tuple(Pair(**pair) for pair in owner[name])
-        stored["most_copied"] = tuple(CopiedImage(**image) for image in stored["most_copied"])
-        return cls(**stored | {"audit": Audit(**audit), "copy_rate_interval": tuple(stored["copy_rate_interval"])})
+            owner[name] = tuple(map(_load_pair, owner[name]))
+        groups = [_load(Group, group) for group in stored.get("groups", [])]
+        columns = stored.get("samples", {})
+        stored |= {
+            "audit": Audit(**audit),
+            "copy_rate_interval": tuple(stored["copy_rate_interval"]),
+            "most_copied": tuple(CopiedImage(**image) for image in stored["most_copied"]),
+            "at_risk": tuple(_load(ImageAtRisk, image) for image in stored.get("at_risk", [])),
+            "groups": {group.label: group for group in groups},
+            "samples": tuple(
+                Sample(*row) for row in zip(*(columns.get(name, []) for name in SAMPLE_COLUMNS), strict=True)
+            ),
+        }
+        run = Run(stored.pop("title", None), stored.pop("date", None), stored.pop("data", {}))
+        return cls(**stored, run=run)
+
+
+def _load(record: type, fields: dict[str, Any]) -> Any:
+    return record(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+
+
+def _load_pair(fields: dict[str, Any]) -> Pair:
+    """Version 1 verified no pair, so each of its copies is a likely one."""
+    fields.setdefault("kind", "likely" if fields["by"] else None)
+    return Pair(**fields)

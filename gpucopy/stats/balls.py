@@ -13,10 +13,10 @@ from gpucopy.hardware import Device, exact_math
 from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index, pair_distances
 from gpucopy.settings import check_whole
-from gpucopy.stats.threshold import SURPRISE
 
 LAMBDA, NEIGHBOURHOOD = 20.0, 400  # the paper's λ and b
 MIN_TRAIN = 11
+SURPRISE = -math.log(1e-4)  # how unlikely the fullest ball must be before `BallRule` flags anything
 
 
 @dataclass(frozen=True)

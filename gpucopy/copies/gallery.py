@@ -1,0 +1,155 @@
+"""A set of real images, indexed once, and the matches of any queries in it."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpucopy import distributed
+from gpucopy.copies.images import ImageSet
+from gpucopy.copies.pairs import Pairs
+from gpucopy.copies.repeats import first_equal_rows
+from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct, nearest
+from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
+from gpucopy.copies.thumbnails import shifted_distances
+from gpucopy.copies.verification import NEAR_MISMATCH, verify
+from gpucopy.hardware import exact_math, tiling
+from gpucopy.randomness import seeded_sample
+from gpucopy.search import Index, Neighbours
+
+MANY_REPEATS = 0.05  # the share of exact repeats above which leaving them out is worth a copy of the set
+RELATED = 0.7  # thumbnails that are farther apart than this, with r under a half, are not worth aligning
+PROBES = 256  # images that measure the usual background, and the dimension
+
+
+@dataclass(frozen=True)
+class Matches:
+    rankings: dict[str, Ranking]  # by view: "pixels", "features" or both
+    pairs: Pairs  # those that were found to have something in common
+
+
+class Gallery:
+    """Results name a real image by its owner: the first image that it repeats or is a rendering of, or else itself.
+
+    `owners` gives, for each row of `images`, the row that it is another rendering of.
+    """
+
+    @exact_math()
+    def __init__(self, images: ImageSet, backend: str, device: torch.device, owners: Tensor | None = None) -> None:
+        self.backend, self.device = backend, device
+        rows = torch.arange(len(images), device=device)
+        first_equal = first_equal_rows(images.main_table, device)
+        self.owner_of_row = first_equal if owners is None else first_equal[owners.to(device)]
+
+        distinct = rows[first_equal == rows]
+        has_many_repeats = len(distinct) < (1 - MANY_REPEATS) * len(rows)
+        self._indexed = images[distinct] if has_many_repeats else images
+        self._owners = self.owner_of_row[distinct] if has_many_repeats else self.owner_of_row
+        self.feature_index = None if self._indexed.features is None else Index(self._indexed.features, backend, device)
+        self._finders: dict[type[Finder], Finder] = {}
+
+    @exact_math()
+    def match(self, queries: ImageSet, thorough: bool = False, own: Tensor | None = None) -> Matches:
+        """With `thorough`, parts of pictures are looked for too. No query matches the owner that `own` gives for it."""
+        neighbours, proposed = self._retrieve(queries, thorough, own)
+        rankings = {
+            view: Ranking.of(Neighbours(distances, self._owners_of(rows)), self._usual_background(view))
+            for view, (distances, rows) in neighbours.items()
+        }
+        if "pixels" not in neighbours:
+            return Matches(rankings, self._duplicates_by_features(rankings["features"]))
+        pairs = verify(queries, self._indexed, *self._candidates(queries, neighbours, proposed, thorough))
+        return Matches(rankings, dataclasses.replace(pairs, sources=self._owners_of(pairs.sources)))
+
+    @functools.cached_property
+    def dimension(self) -> float:
+        """The intrinsic dimension of the features."""
+        return intrinsic_dimension(self._probes["features"].distances)
+
+    @property
+    def duplicate_threshold(self) -> float:
+        """The highest score that a near-duplicate may have."""
+        return duplicate_score(self.dimension) if self._indexed.thumbnails is None else NEAR_MISMATCH
+
+    def _retrieve(
+        self, queries: ImageSet, thorough: bool, own: Tensor | None
+    ) -> tuple[dict[str, Neighbours], list[Tensor]]:
+        """The nearest rows in each view, and the rows that finders want verified whatever their distance."""
+        spare = 0 if own is None else 1
+        neighbours = {}
+        if self.feature_index and queries.features is not None:
+            found = nearest(self.feature_index, queries.features, NEIGHBOURS + spare)
+            neighbours["features"] = _closest(found.distances, self._without(found.indices, own))
+        if self._indexed.thumbnails is None or queries.thumbnails is None:
+            return neighbours, []
+
+        proposed, competing = [], [found.indices for found in neighbours.values()]
+        for finder in self._finders_for(queries, thorough):
+            rows = self._without(finder.find(queries, finder.count + spare), own)
+            proposed.append(rows[:, : finder.always_verified])
+            if not finder.for_samples_only:  # a sample's score must come about as a real image's does
+                competing.append(rows)
+        return {"pixels": self._closest_thumbnails(queries, torch.cat(competing, dim=1))} | neighbours, proposed
+
+    def _finders_for(self, queries: ImageSet, thorough: bool) -> list[Finder]:
+        kinds = [kind for kind in FINDERS if kind.applies_to(queries) and kind.applies_to(self._indexed)]
+        kinds = [kind for kind in kinds if thorough or not kind.for_samples_only]
+        for kind in kinds:
+            if kind not in self._finders:
+                self._finders[kind] = kind(self._indexed, self.backend, self.device)
+        return [self._finders[kind] for kind in kinds]
+
+    def _closest_thumbnails(self, queries: ImageSet, candidates: Tensor) -> Neighbours:
+        candidates = first_distinct(candidates.sort(dim=1).values, candidates.shape[1])  # ties go to the lower row
+        own_share = torch.arange(len(queries), device=self.device)[distributed.share(len(queries))]
+        distances = torch.empty((len(own_share), candidates.shape[1]), dtype=torch.float32, device=self.device)
+        step = tiling(self.device).matched
+        for start in range(0, len(own_share), step):
+            rows = own_share[start : start + step]
+            theirs = self._indexed.small_luminance(candidates[rows].clamp(min=0).flatten())
+            theirs = theirs.unflatten(0, (len(rows), -1))
+            distances[start : start + step] = shifted_distances(queries.small_luminance(rows), theirs)
+        return _closest(distributed.gather(distances).double(), candidates)
+
+    def _candidates(
+        self, queries: ImageSet, neighbours: dict[str, Neighbours], proposed: list[Tensor], thorough: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Two tables (m, c): the rows to verify, and further ones that can show a shared part to be common."""
+        rows = {view: found.indices for view, found in neighbours.items()}
+        reserves = torch.cat(list(rows.values()), dim=1)
+        # Large images can share a part that their thumbnails do not show.
+        looks_for_parts = thorough and queries.has("luminance") and self._indexed.has("luminance")
+        if not looks_for_parts:
+            rows["pixels"] = rows["pixels"].masked_fill(neighbours["pixels"].distances > RELATED, NONE)
+        depth = 3 if looks_for_parts else 1
+        chosen = torch.cat([each[:, :depth] for each in rows.values()] + proposed, dim=1)
+        return first_distinct(chosen, chosen.shape[1]), reserves
+
+    def _duplicates_by_features(self, ranking: Ranking) -> Pairs:
+        scores = ranking.all_scores
+        queries, ranks = (scores <= duplicate_score(self.dimension)).nonzero(as_tuple=True)
+        return Pairs.unaligned(queries, ranking.sources[queries, ranks], scores[queries, ranks])
+
+    @functools.cached_property
+    @exact_math()
+    def _probes(self) -> dict[str, Neighbours]:
+        """The neighbours of some of the gallery's own images."""
+        rows = seeded_sample(len(self._indexed), PROBES, seed=0).to(self.device)
+        return self._retrieve(self._indexed[rows], thorough=False, own=self._owners[rows])[0]
+
+    def _usual_background(self, view: str) -> float:
+        backgrounds = background(self._probes[view].distances)
+        return float(backgrounds.sort().values[len(backgrounds) // 2])
+
+    def _without(self, rows: Tensor, own: Tensor | None) -> Tensor:
+        return rows if own is None else rows.masked_fill(self._owners[rows] == own[:, None], NONE)
+
+    def _owners_of(self, rows: Tensor) -> Tensor:
+        return self._owners[rows].masked_fill(rows == NONE, NONE)
+
+
+def _closest(distances: Tensor, rows: Tensor) -> Neighbours:
+    distances, order = distances.masked_fill(rows == NONE, torch.inf).sort(dim=1, stable=True)
+    return Neighbours(distances[:, :NEIGHBOURS], rows.gather(1, order[:, :NEIGHBOURS]))

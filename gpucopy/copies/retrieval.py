@@ -1,0 +1,163 @@
+"""Ways of finding the real images that a query may copy. To add one, write a `Finder` and list it in FINDERS."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from gpucopy.copies.images import ImageSet
+from gpucopy.copies.thumbnails import layout, spectrum
+from gpucopy.features import map_rows, place
+from gpucopy.hardware import tiling
+from gpucopy.search import Index, Neighbours
+
+NONE = -1  # in a table of candidates, a place that holds none
+
+
+class Finder(ABC):
+    """Indexes a set of real images once, and then proposes candidates among them for any queries.
+
+    All candidates compete by the correlation of their thumbnails, and the winners are verified.
+    """
+
+    count: int  # how many candidates to propose
+    always_verified = 0  # how many of them are verified whatever their thumbnails say, as a crop needs
+    for_samples_only = False  # too costly for comparing every real image with the others
+
+    def __init__(self, images: ImageSet, backend: str, device: torch.device) -> None:
+        self.images, self.backend, self.device = images, backend, device
+
+    @staticmethod
+    @abstractmethod
+    def applies_to(images: ImageSet) -> bool:
+        """Whether a set holds what this finder needs. It is used if both the real images and the queries do."""
+
+    @abstractmethod
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        """int64 (queries, up to count), on the device: rows of the real images, best first, or NONE."""
+
+
+class _ThumbnailFinder(Finder):
+    """Nearest neighbours by a descriptor of the thumbnail."""
+
+    describe: Callable[[Tensor], Tensor]
+
+    def __init__(self, images: ImageSet, backend: str, device: torch.device) -> None:
+        super().__init__(images, backend, device)
+        self.index = Index(self.descriptors(images), backend, device)
+
+    @staticmethod
+    def applies_to(images: ImageSet) -> bool:
+        return images.thumbnails is not None
+
+    def descriptors(self, images: ImageSet) -> Tensor:
+        def describe(thumbnails: Tensor) -> Tensor:
+            return self.describe(thumbnails.to(self.device)).to(thumbnails.device)
+
+        return place(map_rows(describe, images.main_table, 8 * tiling(self.device).matched), self.device)
+
+
+class SpectrumFinder(_ThumbnailFinder):
+    """Finds shifted and mirrored copies."""
+
+    count = 10
+    describe = staticmethod(spectrum)
+
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        return nearest(self.index, self.descriptors(queries), count).indices
+
+
+class LayoutFinder(_ThumbnailFinder):
+    """Finds noisy, blurred and mirrored copies."""
+
+    count = 10
+    describe = staticmethod(layout)
+
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        sketches = self.descriptors(queries).unflatten(1, (8, 8))
+        both_ways = torch.stack([sketches, sketches.flip(2)], dim=1)
+        found = nearest(self.index, both_ways.view(-1, 64), (count + 1) // 2).indices
+        return found.unflatten(0, (-1, 2)).mT.flatten(1)
+
+
+class QuarterTurnFinder(_ThumbnailFinder):
+    """Finds copies that are turned by 90°, 180° or 270°, as when a trainer ignores a photograph's EXIF rotation."""
+
+    count, always_verified, for_samples_only = 1, 1, True
+    describe = staticmethod(layout)
+    FARTHEST = 0.45  # between unit vectors, a correlation of 0.9
+
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        sketches = self.descriptors(queries).unflatten(1, (8, 8))
+        turned = [each.rot90(turns, (1, 2)) for each in (sketches, sketches.flip(2)) for turns in (1, 2, 3)]
+        found = nearest(self.index, torch.stack(turned, dim=1).view(-1, 64), 1)
+        distances, best = found.distances.view(len(queries), -1).min(1, keepdim=True)
+        return found.indices.view(len(queries), -1).gather(1, best).masked_fill(distances > self.FARTHEST, NONE)
+
+
+class RegionFinder(Finder):
+    """Finds crops and pasted parts, by the mean patch token of each of 3 × 3 regions.
+
+    A region of the query votes for an image by how much nearer that image's best region is than its other neighbours.
+    """
+
+    count, always_verified, for_samples_only = 16, 16, True
+    NEIGHBOURS = 16  # of each region
+    IMAGES_AT_ONCE = 2**14  # their regions take 150 MB as float32
+
+    @staticmethod
+    def applies_to(images: ImageSet) -> bool:
+        return images.has("regions")
+
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        asking = self._large_rows(queries)
+        candidates = torch.full((len(queries), count), NONE, device=self.device)
+        if len(asking) and len(self._large_rows(self.images)):
+            distances, rows = self._nearest_regions(self._regions(queries, asking))
+            votes = (distances[:, -1:] - distances).view(len(asking), -1)
+            by_vote = rows.view(len(asking), -1).gather(1, votes.argsort(dim=1, descending=True, stable=True))
+            best = first_distinct(by_vote, count)
+            candidates[asking, : best.shape[1]] = best
+        return candidates
+
+    def _large_rows(self, images: ImageSet) -> Tensor:
+        rows = torch.arange(len(images), device=self.device)
+        return rows[images.are_large(rows)]
+
+    @staticmethod
+    def _regions(images: ImageSet, rows: Tensor) -> Tensor:
+        return normalize(images.detail("regions", rows), dim=2).flatten(0, 1)
+
+    def _nearest_regions(self, regions: Tensor) -> Neighbours:
+        """For each region, the nearest regions' distances and images."""
+        distances = regions.new_empty((len(regions), 0), dtype=torch.float64)
+        images = regions.new_empty((len(regions), 0), dtype=torch.int64)
+        for rows in self._large_rows(self.images).split(self.IMAGES_AT_ONCE):
+            database = self._regions(self.images, rows)
+            found = nearest(Index(database, self.backend, self.device), regions, self.NEIGHBOURS)
+            owners = rows[found.indices // (len(database) // len(rows))]
+            distances, order = torch.cat([distances, found.distances], dim=1).sort(dim=1, stable=True)
+            images = torch.cat([images, owners], dim=1).gather(1, order[:, : self.NEIGHBOURS])
+            distances = distances[:, : self.NEIGHBOURS]
+        return Neighbours(distances, images)
+
+
+# The backbone's nearest neighbours are candidates too. The gallery finds those itself, as they also give scores.
+FINDERS: list[type[Finder]] = [SpectrumFinder, LayoutFinder, QuarterTurnFinder, RegionFinder]
+
+
+def nearest(index: Index, queries: Tensor, count: int) -> Neighbours:
+    """Up to `count` neighbours: a set may hold a single image."""
+    return index.search(queries, min(count, len(index.database)))
+
+
+def first_distinct(candidates: Tensor, count: int) -> Tensor:
+    """The first `count` different candidates of each row, in their order. NONE fills the places that are left."""
+    ordered, order = candidates.sort(dim=1, stable=True)
+    is_repeat = torch.zeros_like(candidates, dtype=torch.bool)
+    is_repeat.scatter_(1, order[:, 1:], ordered[:, 1:] == ordered[:, :-1])
+    distinct = candidates.masked_fill(is_repeat, NONE)
+    gaps_last = (distinct == NONE).to(torch.uint8).argsort(dim=1, stable=True)
+    return distinct.gather(1, gaps_last[:, :count])

@@ -1,0 +1,57 @@
+"""Descriptors of 32 × 32 thumbnails, uint8 (n, 3, 32, 32), and the distance between two of them."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, normalize
+
+from gpucopy.copies.filters import Band, band_pass
+from gpucopy.embedding.details import to_luminance
+
+SIDE = 32
+BAND = Band(1.0, 2.5)
+SHIFT = 3  # the largest shift tried, in pixels
+WINDOW = SIDE - 2 * SHIFT
+FLAT = 2.0  # a window whose band-passed values have a smaller norm than this, in grey levels, matches nothing
+FREQUENCIES = 8  # of the spectrum, along each axis
+
+
+def layout(thumbnails: Tensor) -> Tensor:
+    """(n, 64): an 8 × 8 sketch of unit length, which survives blur and noise."""
+    smooth = band_pass(to_luminance(thumbnails), Band(1.0, 6.0))
+    return normalize(avg_pool2d(smooth, 4).flatten(1))
+
+
+def spectrum(thumbnails: Tensor) -> Tensor:
+    """(n, 113): the roots of the low Fourier magnitudes, which a shift leaves alone, as a vector of unit length.
+
+    Mirroring swaps the frequencies (v, u) and (v, −u), so only their sum and the size of their difference are kept.
+    """
+    pixels = torch.arange(SIDE, dtype=torch.float32, device=thumbnails.device)
+    to_border = torch.minimum(pixels + 1, SIDE - pixels)
+    taper = torch.sin((to_border / 10).clamp(max=1) * torch.pi / 2).square()  # a Tukey window
+    angles = pixels[:FREQUENCIES, None] * pixels * (2 * torch.pi / SIDE)
+    waves = torch.cat([angles.cos(), angles.sin()]) * taper
+
+    coefficients = waves @ band_pass(to_luminance(thumbnails), Band(0.5, 3.0)) @ waves.T
+    (cos_cos, cos_sin), (sin_cos, sin_sin) = (half.chunk(2, dim=2) for half in coefficients.chunk(2, dim=1))
+    rightward = torch.hypot(cos_cos - sin_sin, cos_sin + sin_cos).sqrt()
+    leftward = torch.hypot(cos_cos + sin_sin, cos_sin - sin_cos).sqrt()
+    sums = (rightward + leftward).flatten(1)
+    differences = (rightward - leftward)[:, 1:, 1:].abs().flatten(1)  # zero on the axes
+    return normalize(torch.cat([sums, differences], dim=1))
+
+
+def shifted_distances(queries: Tensor, candidates: Tensor) -> Tensor:
+    """√(1 − r), where r is the best correlation of band-passed luminance over shifts and mirroring.
+
+    Takes the luminance of queries (m, 32, 32) and of their candidates (m, c, 32, 32). Returns (m, c).
+    """
+    centres = band_pass(candidates, BAND)[..., SHIFT:-SHIFT, SHIFT:-SHIFT].flatten(2)
+    filtered = band_pass(queries, BAND)
+    both_ways = torch.stack([filtered, filtered.flip(2)], dim=1)
+    windows = both_ways.unfold(2, WINDOW, 1).unfold(3, WINDOW, 1).reshape(len(queries), -1, WINDOW**2)
+
+    products = centres @ windows.mT  # (m, c, shifts)
+    products /= windows.norm(dim=2).clamp(min=FLAT)[:, None]
+    correlations = products.amax(2) / centres.norm(dim=2).clamp(min=FLAT)
+    return (1 - correlations).clamp(min=0).sqrt()
