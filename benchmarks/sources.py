@@ -23,7 +23,6 @@ from torchvision import datasets, transforms
 
 import gpucopy
 from gpucopy.hardware import usable_cores
-from gpucopy.resize import resize
 from gpucopy.sources.codecs import decode_file
 
 SIDE, BATCH, DISTINCT, ROUNDS = 224, 64, 40, 3
@@ -41,16 +40,9 @@ CASES = {
 }
 
 
-class FirstPixel(nn.Module):
-    def forward(self, images):
-        return images[:, :, 0, 0].float()
-
-
 def free_backbone():
-    embedder = gpucopy.Embedder(FirstPixel(), device="cpu")
-    embedder.network = FirstPixel()  # without the conversion to floats that a user's module gets
-    embedder.input_size = (SIDE, SIDE)
-    embedder.prepare = functools.partial(resize, height=SIDE, width=SIDE)
+    embedder = gpucopy.Embedder(nn.Flatten(), device="cpu", input_size=SIDE)
+    embedder.network.forward = lambda images: images[:, :, 0, 0].float()
     return embedder
 
 

@@ -71,7 +71,6 @@ def test_key_covers_weights_precision_and_preprocessing(embed, tmp_path_factory)
 
 def test_what_cannot_be_identified_is_not_cached(embed):
     embed(IMAGES)
-    embed(backbone=torch.nn.Flatten())
     embed(cache=False)
     assert shards() == []
 

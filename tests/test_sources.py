@@ -122,6 +122,7 @@ FORMS = {
     "DataLoader with workers": lambda _: DataLoader(NCHW, 5, num_workers=1),
     "DataLoader of whole batches": lambda _: DataLoader(list(NCHW.split(9)), batch_size=None),
     "generator of batches": lambda _: ((batch, None) for batch in NCHW.split(10)),
+    "generator with empty batches": lambda _: iter(NCHW.tensor_split([0, 9, 9])),
     "generator that reuses its buffer": lambda _: reused_buffer(),
     "list of PIL images": lambda _: list(map(Image.fromarray, IMAGES)),
     "list of arrays": lambda _: list(IMAGES),

@@ -88,15 +88,20 @@ def test_jpegs_give_pillows_pixels_and_a_cut_one_is_named(options, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [10, 12, 16])
-@pytest.mark.parametrize("form", ["png", "tif", "colour png", "colour tif", "array"])
+@pytest.mark.parametrize("form", ["png", "tif", "colour png", "colour tif", "colour planar tif", "array"])
 def test_scans_keep_their_contrast_and_are_scaled_alike(bits, form, tmp_path, monkeypatch):
     monkeypatch.setattr("gpucopy.embedding.pipeline.SHARD", 4)
     images = IMAGES.copy() if "colour" in form else IMAGES[..., 0].copy()
     images[:9] //= 20  # the first shards look like a set of fewer bits
     scans = (images / 255 * (2**bits - 1)).round().astype(np.uint16)
     for number, scan in enumerate(scans):
-        encode = imagecodecs.png_encode if "png" in form else imagecodecs.tiff_encode
-        (tmp_path / f"{number}.{form[-3:]}").write_bytes(encode(scan))
+        if "planar" in form:
+            content = imagecodecs.tiff_encode(
+                scan.transpose(2, 0, 1).copy(), photometric="rgb", planarconfig="separate"
+            )
+        else:
+            content = imagecodecs.png_encode(scan) if "png" in form else imagecodecs.tiff_encode(scan)
+        (tmp_path / f"{number}.{form[-3:]}").write_bytes(content)
     for _ in "computed", "cached":
         assert torch.equal(embed(scans if form == "array" else tmp_path), embed(images))
 
@@ -297,6 +302,9 @@ def test_hidden_folders_and_damaged_archives_are_mentioned(tmp_path):
     (tmp_path / "more.zip").write_bytes(b"PK")
     with pytest.warns(match=r"hidden folders, such as \.old/0\.png"), pytest.warns(match=r"more\.zip is left out"):
         assert len(embed(tmp_path)) == 2
+    (tmp_path / "more.zip").unlink()
+    (tmp_path / "linked").symlink_to(".old")
+    assert len(embed(tmp_path)) == 3
 
 
 def test_a_new_kind_of_source_is_one_class_and_one_row(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from gpucopy.embedding import details
 from gpucopy.embedding.embedded import VARIANT_PREFIX
 from gpucopy.embedding.preparing import Prepared, upload
 from gpucopy.hardware import exact_math
+from gpucopy.memory import is_out_of_memory
 from gpucopy.sources.decode import Decoded, join
 
 Shard = tuple[dict[str, Tensor], dict[int, str]]  # its tensors, and why images at some positions were skipped
@@ -70,8 +71,8 @@ class _Batcher:
                 count = min(self._embedder.batch_size, len(self._are_large))
                 try:
                     self._results.append(self._run_first(count))
-                except torch.OutOfMemoryError:
-                    if count == 1:
+                except Exception as error:
+                    if count == 1 or not is_out_of_memory(error):
                         raise
                     self._embedder.batch_size = min(self._embedder.batch_size, count // 2)
                 else:

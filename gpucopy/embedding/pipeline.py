@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -34,9 +33,7 @@ SHARD = 512  # images; what an interrupted run loses at most
 def make_embedder(backbone: str | nn.Module, settings: Settings) -> Embedder:
     if isinstance(backbone, Embedder):
         return backbone
-    options: dict[str, Any] = {
-        name: getattr(settings, name) for name in ("weights", "device", "precision", "batch_size")
-    }
+    options = {name: value for name, value in vars(settings).items() if name in Embedder.OPTIONS}
     return Embedder(backbone, **options)
 
 
@@ -83,8 +80,7 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
         elif f"{prefix}features" in tensors:
             described = f"{reader.role}, embedded by {embedder.name} in {embedder.precision},"
             check_features(tensors[f"{prefix}features"], described)
-    with contextlib.suppress(torch.OutOfMemoryError):
-        tensors["features"] = place(tensors["features"], embedder.device)
+    tensors["features"] = place(tensors["features"], embedder.device)
 
     count = len(tensors["features"]) + len(failures)
     return Embedded.from_tensors(

@@ -14,6 +14,7 @@ from torch import Tensor
 from gpucopy.embedding import details
 from gpucopy.errors import InputError
 from gpucopy.hardware import exact_math
+from gpucopy.memory import is_out_of_memory
 from gpucopy.resize import frame, resize, thumbnails
 from gpucopy.sources.decode import Decoded, Raw, decode, join
 from gpucopy.sources.values import Reading
@@ -55,9 +56,11 @@ class Preparation:
         with exact_math():
             try:
                 return self._decode(raws, reading, self.device)
-            except torch.OutOfMemoryError:
-                on_host = [raw.cpu() if isinstance(raw, Tensor) else raw for raw in raws]
-                return self._decode(on_host, reading, HOST)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            on_host = [raw.cpu() if isinstance(raw, Tensor) else raw for raw in raws]
+            return self._decode(on_host, reading, HOST)
 
     def _decode(self, raws: list[Raw], reading: Reading, device: torch.device | None) -> Decoded:
         decoded = decode(raws, reading, functools.partial(self._resize, reading=reading, device=device))

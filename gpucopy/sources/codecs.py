@@ -5,11 +5,13 @@ import io
 import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, TiffImageFile
 
 from gpucopy.sources.values import check_size
 
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 _JPEG_FORMATS = ("JPEG", "MPO")  # MPO is a camera's JPEG with previews
+_PNG_BIT_DEPTH = 24  # its offset in the file
 _JPEG_END = b"\xff\xd9"
 
 
@@ -34,9 +36,13 @@ def _stored_pixels(picture: ImageFile.ImageFile, content: bytes) -> np.ndarray:
     if picture.format in _JPEG_FORMATS and picture.mode == "RGB" and content.endswith(_JPEG_END):
         return imagecodecs.jpeg8_decode(content)
     # Pillow keeps only the high byte of 16-bit colour, which leaves a 12-bit scan 16 levels.
-    if picture.mode == "RGB" and ";16" in str(picture.tile[:1]) and picture.format in ("PNG", "TIFF"):
-        decode = imagecodecs.png_decode if picture.format == "PNG" else imagecodecs.tiff_decode
-        return decode(content)
+    if picture.mode == "RGB" and not picture.has_transparency_data:
+        if picture.format == "PNG" and content[_PNG_BIT_DEPTH] == 16:
+            return imagecodecs.png_decode(content)
+        if isinstance(picture, TiffImageFile) and 16 in picture.tag_v2[BITSPERSAMPLE]:
+            pixels = imagecodecs.tiff_decode(content)
+            is_planar = picture.tag_v2.get(PLANAR_CONFIGURATION) == 2
+            return (np.moveaxis(pixels, 0, 2) if is_planar else pixels)[..., :3]
     return pixels_of(picture)
 
 

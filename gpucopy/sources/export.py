@@ -11,7 +11,6 @@ from typing import Any
 
 from gpucopy.errors import InputError
 from gpucopy.sources.arrays import Array
-from gpucopy.sources.files import walk
 from gpucopy.sources.names import natural_order
 from gpucopy.sources.opening import given_paths, is_container_name, open_source
 from gpucopy.sources.source import Container, Source
@@ -93,7 +92,8 @@ def _own_suffix(source: Source) -> str | None:
 
 def _pack(folder: Path, archive: Path) -> Path:
     """In natural order, which keeps the files of a WebDataset sample together."""
-    names = sorted(walk(str(folder), is_skipped=lambda name: False), key=natural_order)
+    files = (path for path in folder.rglob("*") if path.is_file())
+    names = sorted((file.relative_to(folder).as_posix() for file in files), key=natural_order)
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive, "w") as zipped:
             for name in names:

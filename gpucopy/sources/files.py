@@ -1,10 +1,11 @@
 """Loose image files: those below a folder, those of a list, or those that a metadata file names."""
 
+import contextlib
 import csv
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpucopy.errors import InputError
@@ -15,9 +16,10 @@ from gpucopy.sources.saving import new_file
 from gpucopy.sources.source import Source, file_stamp
 
 
-def walk(folder: str, is_skipped: Callable[[str], bool] = lambda name: is_litter(name) or is_hidden(name)) -> list[str]:
-    """The relative names of all files below a folder. Links are followed, to each folder once."""
-    seen = set()
+def walk(folder: str, with_hidden: bool = False) -> list[str]:
+    """The relative names of all files below a folder, but for litter. Links are followed, to each folder once."""
+    seen: set[str] = set()
+    hidden_folders: list[tuple[str, str]] = []
 
     def below(path: str, prefix: str) -> Iterator[str]:
         real_path = os.path.realpath(path)
@@ -29,16 +31,24 @@ def walk(folder: str, is_skipped: Callable[[str], bool] = lambda name: is_litter
             for entry in entries:
                 if not entry.is_dir():
                     yield prefix + entry.name
-                elif not is_skipped(entry.name):
+                elif not is_litter(entry.name):
                     folders.append(entry)
         # Links last, so that a folder which is also linked to goes by its own name.
         for entry in sorted(folders, key=lambda entry: (entry.is_symlink(), entry.name)):
-            yield from below(entry.path, f"{prefix}{entry.name}/")
+            if is_hidden(entry.name):
+                hidden_folders.append((entry.path, f"{prefix}{entry.name}/"))
+            else:
+                yield from below(entry.path, f"{prefix}{entry.name}/")
 
     try:
-        return sorted(below(folder, ""))
+        names = list(below(folder, ""))
     except OSError as error:
         raise unreadable(error) from error
+    # Hidden folders after all others, since a visible link may lead into one.
+    while with_hidden and hidden_folders:
+        with contextlib.suppress(OSError):
+            names += below(*hidden_folders.pop())
+    return sorted(names)
 
 
 def unreadable(error: OSError) -> InputError:

@@ -68,17 +68,22 @@ def is_image(name: str, read_start: Callable[[str], bytes]) -> bool:
     return suffix_by_content(read_start(name)) is not None
 
 
-def without_hidden(images: Iterable[str], where: object) -> list[str]:
-    """Leave out the images in hidden folders, and say so unless the folders are known litter."""
+def without_hidden(names: Iterable[str], where: object) -> list[str]:
+    """Leave out the files in hidden folders. Say so if they are images, unless the folders are known litter."""
     visible: list[str] = []
-    hidden: list[str] = []
-    for folder, names in itertools.groupby(images, key=lambda name: name.rpartition("/")[0]):
-        steps = folder.split("/")
-        if not any(map(is_litter, steps)):
-            (hidden if any(map(is_hidden, steps)) else visible).extend(names)
-    if hidden:
+    hidden_images: list[str] = []
+    for folder, group in itertools.groupby(names, key=lambda name: name.rpartition("/")[0]):
+        steps, files = folder.split("/"), list(group)
+        if any(map(is_litter, steps)):
+            continue
+        if any(map(is_hidden, steps)):
+            hidden_images += filter(has_image_suffix, files)
+        else:
+            visible += files
+    if hidden_images:
         warnings.warn(
-            f"{where} has {len(hidden):,} files in hidden folders, such as {hidden[0]}. Their images are left out.",
+            f"{len(hidden_images):,} images of {where} are left out, as they lie in hidden folders, such as "
+            f"{hidden_images[0]}",
             stacklevel=2,
         )
     return visible

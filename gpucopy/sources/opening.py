@@ -191,9 +191,8 @@ def _is_metadata(path: Path) -> bool:
 
 
 def _open_folder(folder: Path, role: str) -> Source:
-    names = sorted(walk(str(folder), is_skipped=is_litter), key=natural_order)
-    images, shards = _classify(names, folder)
-    images, shards = without_hidden(images, folder), without_hidden(shards, folder)
+    names = without_hidden(walk(str(folder), with_hidden=True), folder)
+    images, shards = _classify(sorted(names, key=natural_order), folder)
     if images:
         _check_no_other_images(folder, images, shards, role)
         return Files(images, folder)

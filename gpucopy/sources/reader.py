@@ -66,7 +66,8 @@ class Reader:
     def _inspect(self, head: list[Raw]) -> None:
         """Check the pixel values, and learn from the first image how many make a job."""
         self._check_values([raw for raw in head if isinstance(raw, Tensor)])
-        if runs := self._checked(decode(head[:1], self.reading), 0).runs:
+        runs = self._checked(decode(head[:1], self.reading), 0).runs
+        if runs and len(runs[0]):
             image = runs[0][:1]
             self.first = frame(image.cpu(), self.reading.resize, self.reading.crop)
             self.job_size = min(self.job_size, _power_of_two(JOB_PIXELS // likely_pixels(image)))
@@ -156,7 +157,7 @@ def _stream_jobs(stream: Stream, span_size: int | None) -> Iterator[Job]:
     """A job for each of the stream's items, cut wherever a span ends."""
     position = 0
     for raws in stream:
-        while raws:
+        while count_of(raws):
             room = span_size - position % span_size if span_size else count_of(raws)
             taken, raws = _split(raws, room)
             yield position, taken

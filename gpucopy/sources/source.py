@@ -148,14 +148,18 @@ class Chain(Source):
         stamps = [part.stamp(piece) for part, piece in self._pieces(span)]
         return None if None in stamps else "\n".join(map(str, stamps))
 
+    def home(self) -> Path | None:
+        homes = [home for part in self.parts if (home := part.home())]
+        return Path(os.path.commonpath(homes)) if homes else None
+
     def copy_to(self, folder: Path, positions: Sequence[int]) -> None:
         """The parts keep their places relative to one another, so that equal names do not meet."""
-        homes = [part.home() for part in self.parts]
-        common = os.path.commonpath([home for home in homes if home] or [Path()])
-        for number, (part, home) in enumerate(zip(self.parts, homes, strict=True)):
+        common = self.home()
+        for number, part in enumerate(self.parts):
             start, stop = self.starts[number : number + 2]
             own = positions[bisect.bisect_left(positions, start) : bisect.bisect_left(positions, stop)]
             if own:
                 self._switch_to(part)
-                place = home.relative_to(common) if home else f"part-{number}"
+                home = part.home()
+                place = home.relative_to(common) if home and common else f"part-{number}"
                 part.copy_to(folder / place, [position - start for position in own])
