@@ -10,8 +10,11 @@ from torchvision import transforms
 import gpucopy
 from benchmarks.timing import random_inception
 from gpucopy.backbones import dinov2 as network_code
+from gpucopy.backbones import weights as weight_files
 from gpucopy.errors import InputError, WeightsError
+from gpucopy.hardware import exact_math
 from gpucopy.resize import frame, resize, resize_by_products
+from tests import dinov2_reference
 from tests.images import scenes
 
 
@@ -36,6 +39,25 @@ def test_dinov2_matches_timm(precision, tolerance, dinov2, device):
     assert relative_error(features, network(normalised(images))) < tolerance
 
 
+@pytest.fixture(scope="module")
+def metas_weights():
+    try:
+        return weight_files.download(network_code.MODELS["dinov2-small"][0])
+    except OSError as error:
+        pytest.skip(f"DINOv2's weights could not be downloaded: {error}")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("auto", 3e-2)])
+def test_dinov2_matches_transformers_on_metas_weights(precision, tolerance, metas_weights, device, monkeypatch):
+    """transformers resamples the position embeddings without Meta's offset, which has its own test below."""
+    monkeypatch.setattr(network_code, "POSITION_OFFSET", 0)
+    embedder = gpucopy.Embedder(weights=metas_weights, device=device, precision=precision)
+    images, expected = dinov2_reference.pictures().to(device), torch.from_numpy(np.load(dinov2_reference.STORED))
+    assert relative_error(embedder(images), expected[:, 0]) < tolerance
+    with exact_math():
+        assert relative_error(embedder.run([images], tokens=True)[:, dinov2_reference.TOKENS], expected) < tolerance
+
+
 def test_int16_is_refused_for_other_backbones():
     with pytest.raises(InputError, match="only for DINOv2"):
         gpucopy.Embedder("inception", precision="int16", device="cpu")
@@ -54,8 +76,10 @@ def test_inception_matches_torch_fidelity(tmp_path, device):
     from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
     weights, images = random_inception(tmp_path), nchw(scenes(2, 50)).contiguous()
-    (expected,) = FeatureExtractorInceptionV3("fid", ["2048"], weights)(images)
-    features = gpucopy.Embedder("inception", weights=weights, device=device, precision="float32")(images)
+    expected, logits = FeatureExtractorInceptionV3("fid", ["2048", "logits_unbiased"], weights)(images)
+    embedder = gpucopy.Embedder("inception", weights=weights, device=device, precision="float32")
+    features = embedder(images)
+    assert relative_error(embedder.logits(features), logits) < 1e-4
     assert (features.cpu() - expected).abs().max() < 1e-4 * expected.abs().max()
     for precision in "auto", "bfloat16":
         embedder = gpucopy.Embedder("inception", weights=weights, device=device, precision=precision)
@@ -107,6 +131,11 @@ def test_batch_shrinks_when_memory_runs_out(device):
     embedder, images = gpucopy.Embedder(Greedy(), device=device, batch_size=16), scenes(41)
     torch.testing.assert_close(gpucopy.embed(images, embedder).cpu(), nchw(images).float().mean((2, 3)) / 255)
     assert embedder.batch_size == 2
+
+
+def test_only_inception_has_logits():
+    with pytest.raises(InputError, match="backbone='inception'"):
+        gpucopy.Embedder("pixels").logits(torch.zeros(2, 3072))
 
 
 def test_floats_are_refused():
