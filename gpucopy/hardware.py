@@ -1,9 +1,7 @@
 """Every choice that depends on the device, and the guards around torch's global state."""
 
 import functools
-import multiprocessing
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -113,13 +111,6 @@ def network_dtype(device: torch.device) -> torch.dtype:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def decoding_processes(images: int, pixels: int) -> int:
-    """Decoding a small image is mostly Python, so threads do not help. Large ones cost too much to send back."""
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    worth_it = pixels <= 128 * 128 and usable_cores() >= 2 and images >= 8192
-    return min(8, max(2, usable_cores() - 2)) if can_fork and worth_it else 0
 
 
 @contextmanager

@@ -63,7 +63,6 @@ class Embedder(nn.Module):
         check_choice("precision", precision, get_args(Precision))
         preprocessing = Preprocessing.from_options(input_size, input_channels, input_mean, input_std)
         self.name = table.name_of(backbone)
-        self.is_named = not isinstance(backbone, nn.Module)
         request = Request(self.name, str(weights) if weights else None, precision, pick_device(device))
         with seeded(0), exact_math():  # building a network draws random numbers
             self.network = table.build(backbone, request, preprocessing)
