@@ -4,11 +4,13 @@ Equal weights do not make equal modules: two may differ in a pooling size, a hoo
 covers three things, and errs towards computing features again.
 
 1. The module's whole state, as pickle sees it.
-2. The code of its classes and functions, with the functions and constants that this code names.
+2. The code of its classes and functions, with the functions and constants that this code names. Code from an
+   installed library is known by its file.
 3. Its output on fixed images, which reflects whatever else it reads, such as a configuration in another file.
 """
 
 import copy
+import functools
 import hashlib
 import io
 import pickle
@@ -16,6 +18,7 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +30,6 @@ from gpucopy.hardware import exact_math
 from gpucopy.randomness import seeded
 
 PROBE_SIDES = (32, 224)
-_LIBRARIES = {"torch", "torchvision", "numpy", "gpucopy", *sys.stdlib_module_names}  # whose code is known by name
 _FOLLOWED = (types.FunctionType, type, int, float, str, tuple)  # the global values and class attributes that count
 
 
@@ -86,14 +88,26 @@ class _Describer(pickle.Pickler):
             return [self._numbers[value]]
         self._numbers[value] = len(self._numbers)
         name = f"{value.__module__}.{value.__qualname__}"
-        is_library = name.partition(".")[0] in _LIBRARIES
         if isinstance(value, type):
-            return [name] if is_library else [name, value.__bases__, _followed(vars(value))]
+            library = _library_version(value.__module__)
+            return [name, library] if library else [name, value.__bases__, _followed(vars(value))]
         closure = [cell.cell_contents for cell in value.__closure__ or ()]  # a decorator keeps its function here
-        if is_library:
-            return [name, closure]
+        if library := _library_version(value.__globals__.get("__name__")):  # `wraps` would change __module__
+            return [name, library, closure]
         named = {each: value.__globals__.get(each) for each in _names(value.__code__)}
         return [value.__code__, value.__defaults__, value.__kwdefaults__, closure, _followed(named)]
+
+
+@functools.cache
+def _library_version(module_name: str | None) -> str | None:
+    """For an installed library, whose code is too large to follow: a digest of the module's file. Otherwise None."""
+    package = (module_name or "").partition(".")[0]
+    if package in ("torch", "gpucopy", *sys.stdlib_module_names):  # the cache records their versions
+        return package
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    if file is None or "site-packages" not in Path(file).parts:
+        return None
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
