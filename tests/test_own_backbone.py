@@ -15,8 +15,9 @@ from torchvision import transforms
 import gpucopy
 from gpucopy.backbones import table
 from gpucopy.backbones.base import Backbone
+from gpucopy.cli import main
 from gpucopy.errors import InputError, WeightsError
-from tests.images import scenes
+from tests.images import scenes, write_folder
 from tests.test_embedder import nchw
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -92,6 +93,20 @@ def test_a_torchscript_file_equals_its_module_and_is_known_by_its_content(export
     replaced = gpucopy.Embedder(path, **options)
     assert replaced.cache_key != embedder.cache_key
     assert replaced.identity != embedder.identity
+
+
+def test_the_command_line_takes_a_torchscript_file_and_caches_its_features(tmp_path, monkeypatch):
+    torch.jit.script(network(channels=1)).save(tmp_path / "net.pt")
+    folder, out = write_folder(tmp_path / "images", IMAGES), tmp_path / "features.safetensors"
+    command = ["embed", str(folder), "--backbone", str(tmp_path / "net.pt"), "--out", str(out), "--device", "cpu"]
+    command += ["--input-size", "[16, 20]", "--input-channels", "1", "--input-mean", "0.5", "--input-std", "[0.25]"]
+    options = {"input_size": (16, 20), "input_channels": 1, "input_mean": 0.5, "input_std": 0.25}
+    expected = gpucopy.Embedder(network(channels=1), device="cpu", **options)(nchw(IMAGES))
+    for _ in range(2):
+        out.unlink(missing_ok=True)
+        assert main(command) == 0
+        torch.testing.assert_close(gpucopy.embed(out).cpu(), expected)
+        monkeypatch.setattr(gpucopy.Embedder, "run", None)  # the second time, the network must not run
 
 
 def test_a_torchscript_file_without_preprocessing_is_warned_of(tmp_path):
