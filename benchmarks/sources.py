@@ -1,7 +1,7 @@
 """How fast a backbone that costs nothing is fed, beside a Pillow DataLoader: python benchmarks/sources.py --help.
 
 Both sides decode and resize to 224 × 224, with a worker for each core. gpucopy also makes each image's thumbnail and
-luminance. Every time includes listing the files and starting the workers.
+luminance. Every time includes listing the files and starting the workers, and is the best of three.
 """
 
 import argparse
@@ -32,11 +32,11 @@ TRANSFORM = transforms.Compose(
 
 # Name: the format, the sizes that are taken in turn, and the number of files for each core.
 CASES = {
-    "jpeg-500": ("jpeg", [(500, 375), (375, 500), (500, 333), (500, 400), (480, 360), (512, 384)], 1500),
-    "jpeg-1024": ("jpeg", [(1024, 1024)], 300),
-    "png-32": ("png", [(32, 32)], 4000),
-    "png-256": ("png", [(256, 256)], 700),
-    "png-1024": ("png", [(1024, 1024)], 50),
+    "jpeg-500": ("jpeg", [(500, 375), (375, 500), (500, 333), (500, 400), (480, 360), (512, 384)], 1000),
+    "jpeg-1024": ("jpeg", [(1024, 1024)], 260),
+    "png-32": ("png", [(32, 32)], 2000),
+    "png-256": ("png", [(256, 256)], 400),
+    "png-1024": ("png", [(1024, 1024)], 24),
 }
 
 
@@ -112,7 +112,7 @@ def time_case(results, folder, photos, name):
         ours = functools.partial(gpucopy.embed, folder / form, free_backbone(), cache=False, progress=False)
         theirs = functools.partial(pillow_loader, form, folder / form)
         rounds = [(*clock(ours), clock(theirs)[0]) for _ in range(ROUNDS)]
-        our_seconds, feeding_seconds, their_seconds = map(statistics.median, zip(*rounds, strict=True))
+        our_seconds, feeding_seconds, their_seconds = map(min, zip(*rounds, strict=True))
         row = {
             "kB": statistics.mean(map(len, contents)) / 1000,
             "gpucopy images/s": count / our_seconds,

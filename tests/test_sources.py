@@ -94,7 +94,7 @@ FORMS = {
     "tuples of PIL images": lambda _: (tuple(map(Image.fromarray, IMAGES[at : at + 5])) for at in range(0, 37, 5)),
     "lists of tensors": lambda _: (list(batch) for batch in NCHW.split(7)),
     "DataLoader with its own sampler": lambda _: DataLoader(NCHW, 4, sampler=itertools.cycle([3, 5])),
-    "list of paths": lambda folder: [write_folder(folder, IMAGES) / f"{n}.png" for n in range(len(IMAGES))],
+    "list of paths": lambda folder: sorted(write_folder(folder, IMAGES, "{:02}.png").iterdir()),
     "zip": write_zip,
     "tar shards": write_tars,
     "compressed tar shards": lambda folder: write_tars(folder, ".tar.gz"),

@@ -1,6 +1,7 @@
 """The feeding thread's share of embedding: move prepared images to the device, and run them in full batches."""
 
 import collections
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -81,13 +82,14 @@ class _Batcher:
     def _run_first(self, count: int) -> dict[str, Tensor]:
         """The results for the first `count` waiting images, which stay waiting in case memory runs out."""
         embedder, are_large = self._embedder, self._are_large[:count]
-        inputs = []
+        pieces = []
         for images, is_input in self._waiting:
             piece = upload(images[:count], embedder.device)
-            inputs.append(piece if is_input else embedder.prepare(piece))
+            pieces.append(piece if is_input else embedder.prepare(piece))
             count -= len(piece)
             if count == 0:
                 break
+        inputs = [join(list(alike)) for _, alike in itertools.groupby(pieces, key=lambda piece: piece.shape[1:])]
         if not (embedder.has_patch_tokens and any(are_large)):
             return {"features": embedder.run(inputs)}
         tokens = embedder.run(inputs, tokens=True)  # (n, 1 + patches, d)

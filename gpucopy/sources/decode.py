@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -20,6 +21,7 @@ from gpucopy.sources.codecs import decode_file, pixels_of
 from gpucopy.sources.values import BLACK, BitDepthError, Reading, quantise, to_rgb
 
 MAX_FILE_BYTES = 2**30
+PIXELS_PER_BYTE = 4  # of a JPEG photograph, roughly
 RUN_PIXELS = 2**17  # small images are joined up to this size, which still fits in a core's cache
 
 
@@ -146,8 +148,12 @@ class _Runs:
 
 
 def join(batches: list[Tensor]) -> Tensor:
-    """`torch.cat`, without the copy of a single batch."""
-    return batches[0] if len(batches) == 1 else torch.cat(batches)
+    """`torch.cat`. Pixels on the host are copied on one core, as torch would wait for those that the workers use."""
+    if len(batches) == 1:
+        return batches[0]
+    if all(batch.is_cpu and batch.dtype in (torch.uint8, torch.int8) for batch in batches):
+        return torch.from_numpy(np.concatenate([batch.numpy() for batch in batches]))
+    return torch.cat(batches)
 
 
 def count_of(raws: Iterable[Raw]) -> int:
@@ -155,14 +161,14 @@ def count_of(raws: Iterable[Raw]) -> int:
 
 
 def likely_pixels(raw: Raw) -> int:
-    """Without decoding it: a compressed photograph takes about one bit for each pixel."""
+    """Without decoding it."""
     if isinstance(raw, str):
         with contextlib.suppress(OSError):  # which decoding will name
-            return 8 * os.stat(raw).st_size  # noqa: PTH116 (pathlib doubles the cost)
+            return PIXELS_PER_BYTE * os.stat(raw).st_size  # noqa: PTH116 (pathlib doubles the cost)
     if isinstance(raw, FilePart):
-        return 8 * raw.size
+        return PIXELS_PER_BYTE * raw.size
     if isinstance(raw, bytes):
-        return 8 * len(raw)
+        return PIXELS_PER_BYTE * len(raw)
     if isinstance(raw, Image.Image):
         return raw.width * raw.height
     return raw.numel() // 3 if isinstance(raw, Tensor) else 0
