@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpucopy import distributed
-from gpucopy.errors import InputError
+from gpucopy.errors import InputError, brief
 from gpucopy.hardware import exact_math
+from gpucopy.memory import is_out_of_memory
 from gpucopy.monitor.batches import Batch, DivergedError, NotFiniteError, join_batches
 from gpucopy.monitor.core import Monitor, warn_of_notes
 from gpucopy.monitor.sampling import Sampler, bind_sample
@@ -185,12 +186,18 @@ class MemorizationCallback(_Callback):
         self._evaluated_at = trainer.current_epoch, step
         try:
             with distributed.together():
-                self.report = monitor.evaluate(self._draw(self._sampler, self.num_samples, trainer, pl_module))
-        except DivergedError as error:
-            warnings.warn(f"gpucopy logs NaN at step {step}: {error}", stacklevel=2)
+                batches = self._draw(self._sampler, self.num_samples, trainer, pl_module)
+                self.report = monitor.evaluate(batches, f"{type(pl_module).__name__} at step {step}")
+        except Exception as error:
+            # One of several ranks that ran out of memory may have left the others waiting, so it cannot go on.
+            is_survivable = isinstance(error, DivergedError) or (is_out_of_memory(error) and trainer.world_size == 1)
+            if not is_survivable:
+                raise
+            self._sampler.batch_size = self.sample_batch_size  # or one bad moment would leave it at a single image
+            warnings.warn(f"gpucopy logs NaN at step {step}: {brief(error)}", stacklevel=2)
             self.report = None
 
-        is_clean = self.report is not None and not self.report.copies
+        is_clean = self.report is not None and not self.report.copies and not self.report.problems
         if is_clean:
             self.last_clean_step = step
         self._log(trainer, monitor.figures(self.report) | {"clean_step": step if is_clean else -1})
@@ -209,7 +216,7 @@ class MemorizationCallback(_Callback):
         warn_of_notes(report)
         if self.report_dir:
             report.save(Path(self.report_dir, f"step-{trainer.global_step}"))
-        if any(report.images[role].thumbnails is None for role in ("generated", "train")):
+        if report.is_private or any(report.images[role].thumbnails is None for role in ("generated", "train")):
             return
         grid = functools.cache(lambda: closest_pairs_grid(report))
         for logger in trainer.loggers:

@@ -14,7 +14,7 @@ from torch import nn
 import gpucopy
 from gpucopy.errors import InputError
 from tests import toy
-from tests.toy import HELDOUT, TRAIN, Toy, ValidatingToy
+from tests.toy import TRAIN, Toy, ValidatingToy
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning")
 RATE = "gpucopy/copy_rate"
@@ -185,6 +185,17 @@ def test_a_diverged_model_does_not_end_the_run(damage, fit):
     assert rates[1] == 0.3
 
 
+def test_running_out_of_memory_does_not_end_the_run(fit):
+    def sample(model, count):
+        if model.global_step == 10 or count > 50:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return TRAIN[torch.randperm(len(TRAIN))[:count]]
+
+    with pytest.warns(UserWarning, match="logs NaN at step 10: CUDA out of memory"):
+        _, rates = fit(Toy(), watch(sample))
+    assert rates == pytest.approx([math.nan, 1], nan_ok=True)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -193,8 +204,8 @@ def test_a_diverged_model_does_not_end_the_run(damage, fit):
         ({"sample": lambda model, n: torch.zeros(n, 7)}, "dimensions differ"),
         ({"sample": lambda model, n: [model.sample(n)] * 10}, "asked for 2 images and returned 20"),
         ({"sample": "generate"}, "neither a method"),
-        ({"train": TRAIN, "heldout": TRAIN[:50]}, "also in train"),
-        ({"heldout": HELDOUT[:3]}, "too few samples"),
+        ({"train": TRAIN, "heldout": TRAIN}, "same data"),
+        ({"heldout": "missing"}, "no file or folder"),
         ({"num_sample": 5}, "Did you mean 'num_samples'"),
     ],
 )
@@ -218,3 +229,21 @@ trainer:
 """)
     cli = LightningCLI(Toy, args=["fit", "--config", str(tmp_path / "config.yaml")])
     assert cli.trainer.callback_metrics[RATE] == 0.3
+
+
+@pytest.mark.parametrize("pack", [lambda *pair: pair, lambda images, groups: {"images": images, "groups": groups}])
+def test_a_sampler_may_return_groups(pack, fit):
+    def sample(model, count):
+        classes = torch.arange(count) % 2
+        return pack(torch.where(classes[:, None, None, None] == 1, TRAIN[:count], toy.FRESH[:count]), classes)
+
+    callback = watch(sample, sample_batch_size=30)
+    fit(Toy(), callback, epochs=1)
+    assert {label: group.rate for label, group in callback.report.groups.items()} == {0: 0, 1: 1}
+
+
+def test_blank_samples_are_not_a_clean_step(fit):
+    callback = watch(lambda model, count: torch.zeros(count, 3, 32, 32))
+    with pytest.warns(UserWarning, match="blank"):
+        fit(Toy(), callback, epochs=1)
+    assert callback.last_clean_step == -1

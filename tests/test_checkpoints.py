@@ -1,3 +1,6 @@
+import base64
+import json
+import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -8,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import gpucopy
-from gpucopy.checkpoints import sweep
+from gpucopy.checkpoints import sweep, table
 from gpucopy.checkpoints.finding import find_checkpoints
 from gpucopy.checkpoints.options import ModelOptions
 from tests import toy
@@ -178,15 +181,15 @@ def test_every_kind_of_archive_is_a_sample_set(tmp_path):
         assert [(each.location, each.step) for each in found] == [(str(file), n) for n, file in enumerate(files, 1)]
 
 
-def test_a_reports_notes_reach_the_terminal_and_the_page(run, capsys):
+def test_a_reports_problems_reach_the_terminal_and_the_page(run, capsys):
     np.save("run/1.npy", HELDOUT[:100])
-    assert "swapped" in run(heldout=True)[1][0]["notes"]
+    assert "swapped" in run("--heldout=heldout.npy")[1][0]["problems"]
     assert "swapped" in capsys.readouterr().out
     assert "swapped" in Path("gpucopy-checkpoints/index.html").read_text()
 
 
 def test_real_data_is_checked_before_any_sampling(run):
-    np.save("heldout.npy", TRAIN[:100])
+    np.save("heldout.npy", HELDOUT * 2 - 1)
     torch.save(weights(0.2), "run/1.pt")
     assert run(*MODEL, heldout=True) == (2, [])
 
@@ -195,3 +198,68 @@ def test_ready_samples(run):
     np.save("run/epoch-2.npy", FRESH[:100])
     np.save("run/epoch-10.npy", torch.cat([TRAIN[:50], FRESH[:50]]))
     assert [(row["step"], row["copy_rate"]) for row in run()[1]] == [(2, 0), (10, 0.5)]
+
+
+def test_the_page_shows_intervals_and_marks_the_first_verified_copy(tmp_path):
+    def row(step, rate, verified):
+        figures = {"copy_rate": rate, "copy_rate_low": rate / 2, "copy_rate_high": rate + 0.1}
+        names = {"checkpoint": f"<b>{step}", "step": step, "report": "report.html", "verified_copies": verified}
+        return dict.fromkeys(table.COLUMNS) | figures | names
+
+    rows = [row(1, 0, 0), row(2, 0.1, 0), row(3, 0.4, 5)]
+    table.write_table(rows, tmp_path)
+    table.write_page(rows, tmp_path)
+    stored, page = json.loads((tmp_path / "checkpoints.json").read_text()), (tmp_path / "index.html").read_text()
+    landmarks = [stored[name] for name in ("last_before_copying", "copying_starts", "first_verified_copy")]
+    assert landmarks == ["<b>1", "<b>2", "<b>3"]
+    assert "<b>" not in page
+    assert "40.0% (20.0% to 50.0%)" in page
+    plot = base64.b64decode(re.search('base64,(.*?)"', page)[1]).decode()
+    assert all(part in plot for part in ('id="intervals"', "first verified copy", "first likely copy"))
+
+
+class Conditional(Toy):
+    """Copies for one class or prompt only."""
+
+    def sample(self, count, labels):
+        return torch.where(labels[:, None, None, None] == 2, TRAIN[:count], FRESH[:count])
+
+    def describe(self, count, prompts):
+        return self.sample(count, torch.tensor([len(prompt) for prompt in prompts]))
+
+
+def test_a_model_gets_classes_or_prompts_and_each_sample_keeps_its_own(run):
+    def rates(*options):
+        _, (row,) = run("--model=tests.test_checkpoints.Conditional", "--device=cpu", *options)
+        if row["error"]:
+            return row["error"]
+        report = gpucopy.Report.load(Path("gpucopy-checkpoints", row["report"]).parent)
+        assert [(sample.batch_size, sample.batch_position) for sample in report.samples[98:]] == [(100, 98), (100, 99)]
+        return {label: group.rate for label, group in report.groups.items()}
+
+    torch.save(weights(0.0), "run/1.pt")
+    assert rates("--classes=4") == {0: 0, 1: 0, 2: 1, 3: 0}
+    for prompt in "ox", "ax":  # a changed file is noticed
+        Path("prompts.txt").write_text(f"a cat\n\n{prompt}\n")
+        assert rates("--prompts=prompts.txt", "--sample=describe") == {"a cat": 0, prompt: 1}
+    assert "needs labels" in rates()
+    assert "has no argument" in rates("--classes=4", "--sample=describe")
+
+
+def test_a_release_check_that_means_nothing_exits_with_2(run, capsys):
+    np.save("run/1.npy", FRESH[:100])
+    np.save("run/2.npy", torch.zeros(100, 3, 32, 32))
+    assert (run()[0], run("--fail-above=0.5")[0]) == (0, 2)
+    assert "means nothing for 2.npy" in capsys.readouterr().err
+    assert "The check is incomplete" in Path("gpucopy-checkpoints/index.html").read_text()
+
+
+def test_a_private_sweep_stores_no_prompt(run):
+    torch.save(weights(0.0), "run/1.pt")
+    Path("prompts.txt").write_text("secret caption\nox\n")
+    options = ["--model=tests.test_checkpoints.Conditional", "--device=cpu", "--prompts=prompts.txt", "--private"]
+    for sample, status in ("describe", 0), ("sample", 2):
+        assert run(*options, "--sample", sample)[0] == status
+        assert not [
+            file for file in Path("gpucopy-checkpoints").rglob("*.*") if file.is_file() and "secret" in file.read_text()
+        ]

@@ -110,3 +110,16 @@ def test_apples_generator_is_seeded_and_restored(monkeypatch):
     with seeded(5):
         assert torch.equal(torch.rand(3, generator=generator), torch.rand(3))
     assert torch.equal(generator.get_state(), before)
+
+
+def test_groups():
+    metric = make()
+    metric.update(TRAIN[:3], ["a", "a", "b"])
+    metric.update(FRESH[:2], ("b", "c"))
+    metric.compute()
+    assert {label: group.rate for label, group in metric.report.groups.items()} == {"a": 1, "b": 0.5, "c": 0}
+    with pytest.raises(InputError, match="one for each image"):
+        metric.update(FRESH[:2], "ab")
+    metric.update(FRESH[2:4])
+    with pytest.raises(InputError, match="only 5 of 7 samples have a group"):
+        metric.compute()

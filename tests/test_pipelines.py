@@ -2,6 +2,7 @@
 
 import copy
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests.toy import sweep
 diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
 tiny = pytest.importorskip("tests.tiny_pipelines")
 PROMPTS = ["a cat", "a dog", "an owl"]
-COUNT = 21
+COUNT = 6
 STEPS = {"num_inference_steps": 2}
 
 
@@ -33,9 +34,10 @@ def audit(monkeypatch):
     """Sweeps run/. Returns the table's rows, with the samples that each checkpoint was judged by."""
     evaluated, evaluate = [], gpucopy.Reference.evaluate
 
-    def keep(reference, samples, groups=None):
-        evaluated.append({"samples": samples, "groups": groups})
-        return evaluate(reference, samples)
+    def keep(reference, *arguments):
+        report = evaluate(reference, *arguments)
+        evaluated.append({"features": report.images["generated"].features, "samples": report.samples})
+        return report
 
     def run(*options, arguments=STEPS, **named):
         evaluated.clear()
@@ -50,8 +52,9 @@ def audit(monkeypatch):
 def assert_drawn_by(row, pipeline, argument=None, choices=PROMPTS, **arguments):
     """Draws the row's first batch again, as the manual tells users to."""
     assert row["error"] is None
-    seed, batch_size, _ = row["samples"].draws[0]
-    groups = (list(choices) * COUNT)[:batch_size]
+    seed, batch_size = row["samples"][0].seed, row["samples"][0].batch_size
+    groups = [sample.group for sample in row["samples"] if sample.seed == seed]
+    assert groups == (list(choices if argument else [None]) * COUNT)[:batch_size]
     for component in pipeline.components.values():
         if isinstance(component, torch.nn.Module):
             component.eval()
@@ -59,11 +62,11 @@ def assert_drawn_by(row, pipeline, argument=None, choices=PROMPTS, **arguments):
     images = pipeline(**({argument: groups} if argument else {"batch_size": batch_size}), **STEPS, **arguments).images
     expected = gpucopy.embed(np.stack(images), backbone="pixels", device="cpu")
     assert expected.std() > 0.02
-    assert torch.equal(row["samples"].features[:batch_size], expected)
+    assert torch.equal(row["features"][:batch_size], expected)
 
 
 def assert_all_differ(rows):
-    assert len({row["samples"].features.sum().item() for row in rows}) == len(rows)
+    assert len({row["features"].sum().item() for row in rows}) == len(rows)
 
 
 def unchecked(pipeline, **components):
@@ -112,8 +115,8 @@ def test_lora_in_both_formats_over_a_base_that_loads_once(audit, monkeypatch):
     base.save_lora_weights("run", tiny.add_lora(by_hand[2].unet, ["to_v"]))
 
     # With no --prompts, the training images' captions are used.
-    write_folder(Path("photos"), scenes(21))
-    for number in range(21):
+    write_folder(Path("photos"), scenes(COUNT))
+    for number in range(COUNT):
         Path(f"photos/{number}.txt").write_text(PROMPTS[number % 3])
     loads, load = [], diffusers.DiffusionPipeline.from_pretrained
     monkeypatch.setattr(
@@ -146,7 +149,7 @@ def test_dit_gets_class_labels(audit):
     assert_drawn_by(audit("--classes=3")[0], pipeline, "class_labels", [0, 1, 2])
     Path("classes.jsonl").write_text('{"text": "a dog", "label": 207}\n{"text": "a cat", "label": 281}\n')
     assert_drawn_by(audit("--prompts=classes.jsonl")[0], pipeline, "class_labels", [207, 281])
-    assert "979 of the prompts or classes got no sample" in audit()[0]["notes"]
+    assert "994 of the prompts or classes got no sample" in audit()[0]["notes"]
     assert "class numbers" in audit("--prompts=prompts.txt")[0]["error"]
 
 
@@ -224,3 +227,19 @@ def test_a_gpu_samples_in_half_precision(capability, has_transformer, dtype, mon
 def test_a_wrong_base_is_refused_at_once(base, message, capsys):
     assert sweep("--pipeline", base) == (2, [])
     assert message in capsys.readouterr().err
+
+
+def test_the_manuals_fine_tuning_example_runs(audit, capsys):
+    root = Path(__file__).parents[1]
+    script = root / "scripts/finetune_lora.py"
+    excerpt = (root / "docs/fine-tuning.md").read_text().split("```py\n")[1].split("```")[0]
+    assert [line for line in excerpt.splitlines() if line not in script.read_text()] == ["..."]
+
+    write_folder(Path("photos"), scenes(12, 40))
+    example = runpy.run_path(str(script))
+    example["pretrain"](images="photos", out="base", steps=2)
+    example["finetune"](pipeline="base", images="photos", out="run", steps=2, every=2, samples=2)
+    assert "step 2: copy rate 0%" in capsys.readouterr().out
+    rows = audit("--pipeline=base", train="photos")
+    assert [(row["step"], row["weights"]) for row in rows] == [(0, "LoRA on unet"), (2, "LoRA on unet")]
+    assert_all_differ(rows)

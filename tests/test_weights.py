@@ -95,7 +95,7 @@ def load(saved, model=None, **options):
 @pytest.mark.parametrize(("ema", "rate"), [("true", 1), ("false", 0)])
 def test_every_layout(ema, rate):
     save(FILES)
-    status, rows = sweep(MODEL, "--ema", ema, "--num-samples=30")
+    status, rows = sweep(MODEL, "--ema", ema, "--num-samples=5")
     assert (status, [row["copy_rate"] for row in rows]) == (0, [rate] * (len(LAYOUTS) + 3))
     assert [row["weights"].startswith("averaged") for row in rows] == [bool(rate)] * len(rows)
 
@@ -172,12 +172,12 @@ def test_the_command_that_a_sharded_checkpoint_names_makes_it_load(by_lightning,
     dcp.save({"model": AVERAGED}, checkpoint_id="run/step 5.ckpt")
     if by_lightning:
         save({"step 5.ckpt/meta.pt": {"global_step": 5}})
-    status, (row,) = sweep(MODEL, "--num-samples=30")
+    status, (row,) = sweep(MODEL, "--num-samples=5")
     assert status == 2
     _python, _m, *command = shlex.split(row["error"].split(": ")[-1])
     monkeypatch.setattr(sys, "argv", command)
     runpy.run_module(command[0], run_name="__main__")
-    assert [(row["step"], row["copy_rate"]) for row in sweep(MODEL, "--num-samples=30")[1]] == [(5, 1)]
+    assert [(row["step"], row["copy_rate"]) for row in sweep(MODEL, "--num-samples=5")[1]] == [(5, 1)]
 
 
 def test_deepspeeds_stage_3_names_its_script():

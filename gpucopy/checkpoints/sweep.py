@@ -4,9 +4,10 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpucopy import __version__, distributed
 from gpucopy.checkpoints import table
@@ -25,6 +26,7 @@ from gpucopy.storage import text_digest, to_json, write_files
 
 PIPELINE_BATCH = 64
 PAGE_SECONDS = 30  # drawing the curves takes a moment, so the page is renewed no more often than this
+PRIVATE_ERROR = "the reason was printed, and is left out of a private table"
 RECORD_FILE = "audit.json"  # written last, beside each report
 
 
@@ -81,12 +83,13 @@ class Sweep:
         except Exception as error:  # the user's own model code runs here; one failure must not lose the rest
             reason = str(error) if isinstance(error, GpucopyError) else brief(error)
             tell(f"{checkpoint.name}: failed: {reason}")
-            return row | {"error": reason}
+            # The reason may quote a caption or an image's name.
+            return row | {"error": PRIVATE_ERROR if self._monitor.settings.private else reason}
 
         samples = report.counts["generated"]
         copies = f"{len(report.copies):,} of {samples:,} samples are copies ({percent(report.copy_rate)})"
         tell(f"{checkpoint.name} ({record.weights}): {report.verdict}; {copies}")
-        for note in *record.notes, *report.notes:
+        for note in *report.problems, *record.notes, *report.notes:
             if note not in self._told_notes:
                 self._told_notes.add(note)
                 tell(f"  Note: {note}")
@@ -122,19 +125,22 @@ class Sweep:
         if checkpoint.kind == "samples":
             if self._options.prompts or self._options.classes:
                 raise InputError("its samples are drawn already, so --prompts and --classes do not apply")
-            return _in_step(self._reference.evaluate, checkpoint.location), "ready samples", []
+            with _stopping_if_out_of_step():
+                return self._reference.evaluate(checkpoint.location), "ready samples", []
         with distributed.failing_together():
             model, weights = load_model(checkpoint, self._options, self._reference.device, self._pipelines)
             plan = self._prompts.plan(model, self._reference.device)
         batches = self._sampler.draw(model, plan.sample, self._options.num_samples, plan.groups)
         notes = [plan.note] if plan.note else []
         del model, plan  # frees the GPU's memory for the search
-        return _in_step(self._monitor.evaluate, batches), weights, notes
+        with _stopping_if_out_of_step():
+            return self._monitor.evaluate(batches, f"{checkpoint.name} ({weights})"), weights, notes
 
 
-def _in_step(evaluate: Callable[[Any], Report], samples: Any) -> Report:
+@contextmanager
+def _stopping_if_out_of_step() -> Iterator[None]:
     try:
-        return evaluate(samples)
+        yield
     except RuntimeError as error:  # such as one GPU running out of memory in a shared search
         if distributed.size() > 1:
             raise LostStepError(f"rank {distributed.rank()} has lost step with the others: {brief(error)}") from error

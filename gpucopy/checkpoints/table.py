@@ -35,9 +35,9 @@ def report_columns(report: Report, further_notes: list[str]) -> Row:
         "detection_limit": report.detection_limit,
         "copy_rate_low": low,
         "copy_rate_high": high,
-        "verified_copies": sum(getattr(copy, "kind", "whole") != "likely" for copy in report.copies),
+        "verified_copies": sum(copy.kind != "likely" for copy in report.copies),
         "notes": " ".join([*further_notes, *report.notes]) or None,
-        "problems": " ".join(getattr(report, "problems", [])) or None,
+        "problems": " ".join(report.problems) or None,
     }
 
 

@@ -56,10 +56,11 @@ class Monitor:
             opened = open_role(raws[0] if is_one_tensor else iter(raws), "generated", settings)
             return Batch(self._embed(opened, settings), make_previews(raws), groups, draws)
 
-    def evaluate(self, own_batches: list[Batch]) -> Report:
+    def evaluate(self, own_batches: list[Batch], origin: str | None = None) -> Report:
+        """`origin` is what the report calls the samples."""
         reference = self.prepare()
-        samples, _groups = join_batches(own_batches)
-        return reference.evaluate(samples)
+        samples, groups = join_batches(own_batches)
+        return reference.evaluate(samples, groups, origin)
 
     def figures(self, report: Report | None) -> dict[str, float]:
         """What to log. A figure that is missing this time is NaN, so that whatever watches it still finds it."""
@@ -79,5 +80,5 @@ class Monitor:
 
 
 def warn_of_notes(report: Report) -> None:
-    for note in report.notes:
+    for note in *report.problems, *report.notes:
         warnings.warn(note, stacklevel=3)

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from gpucopy import distributed
 from gpucopy.embedding.embedded import Draw
 from gpucopy.errors import InputError, import_named
+from gpucopy.memory import is_out_of_memory
 from gpucopy.monitor.batches import Batch, Group, read_groups, read_images
 from gpucopy.monitor.core import Monitor
 from gpucopy.randomness import seeded
@@ -63,8 +64,8 @@ class Sampler:
         """None if the batch was too large, and the next will be smaller."""
         try:
             result = self._call(model, sample, numbers)
-        except torch.OutOfMemoryError:
-            if len(numbers) == 1:
+        except Exception as error:
+            if not is_out_of_memory(error) or len(numbers) == 1:
                 raise
             self.batch_size = len(numbers) // 2
             return None
