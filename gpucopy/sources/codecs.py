@@ -1,5 +1,6 @@
 """Decodes one image file, or one of Pillow's pictures, to an array of its own bit depth."""
 
+import contextlib
 import io
 
 import imagecodecs
@@ -12,6 +13,7 @@ from gpucopy.sources.values import check_size
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 _JPEG_FORMATS = ("JPEG", "MPO")  # MPO is a camera's JPEG with previews
 _PNG_BIT_DEPTH = 24  # its offset in the file
+_PNG_ORIENTATION_CHUNKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _JPEG_END = b"\xff\xd9"
 
 
@@ -25,10 +27,19 @@ def decode_file(content: bytes) -> list[np.ndarray]:
         check_size(picture.height, picture.width, "it")
         if picture.format not in _JPEG_FORMATS and getattr(picture, "is_animated", False):
             raise OSError("it holds several frames; save each as a file")
+        if _is_plain_png(picture, content):
+            with contextlib.suppress(imagecodecs.SpngError):  # Pillow is more lenient, and has the last word
+                return [imagecodecs.spng_decode(content)]
         stored = _stored_pixels(picture, content)
         if picture.getexif().get(ExifTags.Base.Orientation) not in range(2, 9):
             return [stored]
         return [pixels_of(ImageOps.exif_transpose(picture)), stored]
+
+
+def _is_plain_png(picture: ImageFile.ImageFile, content: bytes) -> bool:
+    """8-bit RGB with no orientation. Pillow's copies add a quarter to its time, and asking it for EXIF decodes it."""
+    is_rgb = picture.format == "PNG" and picture.mode == "RGB" and not picture.has_transparency_data
+    return is_rgb and content[_PNG_BIT_DEPTH] == 8 and not any(name in content for name in _PNG_ORIENTATION_CHUNKS)
 
 
 def _stored_pixels(picture: ImageFile.ImageFile, content: bytes) -> np.ndarray:
