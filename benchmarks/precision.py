@@ -26,7 +26,8 @@ class Emulated(TorchFunctionMode):
             widened = (each.float() if isinstance(each, torch.Tensor) else each for each in arguments)
             return function(*widened).to(arguments[0].dtype)
         if function is scaled_dot_product_attention:
-            (queries, keys, values), half = (each.float() for each in arguments), arguments[0].dtype
+            half = arguments[0].dtype
+            queries, keys, values = (each.float() for each in arguments)
             weights = (queries / queries.shape[-1] ** 0.5 @ keys.mT).softmax(-1)
             return (weights.to(half).float() @ values).to(half)
         return function(*arguments, **options or {})
@@ -48,9 +49,11 @@ def main(scratch):
     parser.add_argument("--weights", help="a file, or 'imagenet' for Inception; by default they are downloaded")
     parser.add_argument("--half", default="bfloat16", choices=["bfloat16", "float16", "int16"])
     parser.add_argument("--out", default="runs/precision.json")
-    arguments, device = parser.parse_args(), pick_device()
+    arguments = parser.parse_args()
+    device = pick_device()
     weights = imagenet_inception(scratch) if arguments.weights == "imagenet" else arguments.weights
-    emulated = device.type == "cpu" and getattr(torch, arguments.half) not in (network_dtype(device), torch.int16)
+    is_native = getattr(torch, arguments.half) in (network_dtype(device), torch.int16)
+    emulated = device.type == "cpu" and not is_native
     results = Results(arguments.out, machine=machine(device.type), emulated=emulated)
 
     def embed(precision, **options):

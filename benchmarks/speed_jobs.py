@@ -24,7 +24,8 @@ def audit(inputs, results):
     seconds, _ = timed(lambda: gpucopy.evaluate(generated, **options).save(inputs.scratch), repeats=1, budget=20)
     results.add(f"audit of {len(train)} / {len(heldout)} / {len(generated)}", {"gpucopy": seconds})
     if on_gpu:
-        reference, samples = gpucopy.Reference(**options, audit_train=False), torch.from_numpy(generated[:5000]).cuda()
+        reference = gpucopy.Reference(**options, audit_train=False)
+        samples = torch.from_numpy(generated[:5000]).cuda()
         results.add("one callback evaluation of 5000", {"gpucopy": timed(lambda: reference.evaluate(samples))[0]})
 
 
@@ -86,22 +87,30 @@ def overhead(inputs, results):
     """What a DINOv2-small run spends outside the backbone, from stand-in features beside the real thumbnails."""
     embedder = gpucopy.Embedder(weights=inputs.weights, device=inputs.device)
     count = 8 * embedder.batch_size
-    per_image = timed(lambda: gpucopy.embed(inputs.images[:count], embedder, progress=False))[0] / count
-    small = torch.from_numpy(inputs.images).permute(0, 3, 1, 2).contiguous().to(inputs.device)
-    features = inputs.features(384, 62_000)[1][0].split([50_000, 10_000, 2000])
-    pictures = small[:50_000], small[50_000:], small[:2000].mT.contiguous()
-    train, heldout, generated = (Embedded(*pair, str) for pair in zip(features, pictures, strict=True))
+    embedding_seconds, _ = timed(lambda: gpucopy.embed(inputs.images[:count], embedder, progress=False))
+    per_image = embedding_seconds / count
+
+    _, features = inputs.features(384, 50_000, 10_000, 2000)
+    images = torch.from_numpy(inputs.images).permute(0, 3, 1, 2).contiguous().to(inputs.device)
+    thumbnails = images[:50_000], images[50_000:], images[:2000].mT.contiguous()
+    train, heldout, generated = (Embedded(*pair, name_at=str) for pair in zip(features, thumbnails, strict=True))
     reference = gpucopy.Reference(train=train, heldout=heldout, device=inputs.device)
-    first = timed(lambda: reference.evaluate(generated), repeats=0)[0]
+
+    first, _ = timed(lambda: reference.evaluate(generated), repeats=0)
     results.add("all but embedding, first evaluation", {"seconds": first, "of embedding": first / (62_000 * per_image)})
-    later = timed(lambda: reference.evaluate(generated))[0]
+    later, _ = timed(lambda: reference.evaluate(generated))
     results.add("all but embedding, later ones", {"seconds": later, "of embedding": later / (2000 * per_image)})
 
 
 def startup(_, results):
-    commands = {"import torch": ["-c", "import torch"], "import gpucopy": ["-c", "import gpucopy"]}
-    commands |= {"gpucopy.evaluate": ["-c", "from gpucopy import evaluate"], "--help": ["-m", "gpucopy", "--help"]}
-    run = functools.partial(subprocess.run, check=True, capture_output=True)
-    results.add(
-        "start-up", {name: timed(functools.partial(run, [sys.executable, *line]))[0] for name, line in commands.items()}
-    )
+    commands = {
+        "import torch": ["-c", "import torch"],
+        "import gpucopy": ["-c", "import gpucopy"],
+        "gpucopy.evaluate": ["-c", "from gpucopy import evaluate"],
+        "--help": ["-m", "gpucopy", "--help"],
+    }
+    seconds = {}
+    for name, arguments in commands.items():
+        run = functools.partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
+        seconds[name], _ = timed(run)
+    results.add("start-up", seconds)

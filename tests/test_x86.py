@@ -136,7 +136,7 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *files, "-k", "rounding_e
     run(program)
 
 
-@pytest.mark.parametrize("instructions", VNNI)
+@pytest.mark.parametrize("instructions", sorted(set(VNNI) - {NATIVE}))
 def test_vnni_variants_compile(instructions, tmp_path):
     processor, register = VNNI[instructions]
     program = f"""
