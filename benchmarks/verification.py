@@ -82,9 +82,9 @@ def mixed(copies, sources, honest):
     return [*copies, *honest], [*sources, *[HONEST] * len(honest)]
 
 
-def without_duplicates(images, train, backbone="pixels"):
+def without_duplicates(images, train):
     """Unseen real images stand in for an honest generator once their duplicates of training images are gone."""
-    leaks = gpucopy.find_duplicates(train, heldout=images, backbone=backbone, **OPTIONS).leaks
+    leaks = gpucopy.Reference(train=train, heldout=images, backbone="pixels", **OPTIONS).find_leaks()
     return np.delete(images, [leak.index for leak in leaks], axis=0)
 
 
@@ -160,7 +160,7 @@ def flow(bench):
 def audit(bench):
     with (bench.folder / "cifair-10.csv").open() as file:
         labelled = {int(row["TestID"]) for row in csv.DictReader(file) if row["Judgment"] == "1"}
-    leaks = {leak.index for leak in full_cifar(bench)[0].find_duplicates().leaks}
+    leaks = {leak.index for leak in full_cifar(bench)[0].find_leaks()}
     found = len(leaks & labelled)
     bench.record("ciFAIR", found >= 0.9 * len(labelled) and len(leaks) <= 600, found=found, flagged=len(leaks))
 
@@ -173,7 +173,7 @@ def noisy_copies(bench, images):
 
 def subjects(bench):
     by_subject = [
-        bench.shuffled(bench.read(f"subjects/photos/{each.name}/*")) for each in bench.paths("subjects/photos/*")
+        bench.shuffled(bench.read(f"subjects/photos/{each.name}/*")) for each in bench.paths("subjects/photos/*/")
     ]
     by_subject = bench.shuffled(by_subject)
     for name, size in ("three photographs", 1), ("twelve photographs", 4):

@@ -134,13 +134,12 @@ class Detector:
         beats_every_control = torch.zeros_like(undecided)
         fewest = 1
         for view, ranking in matches.rankings.items():
-            scores = ranking.scores.masked_fill(ranking.scores > FARTHEST, torch.inf)
-            controls = self.controls.scores[view]
+            scores, controls = ranking.scores, self.controls.scores[view]
             if view == "features":
                 scores = scores.masked_fill(self._only_look_alike(samples, ranking.sources[:, 0], best), torch.inf)
-            flags = calibration.flag(scores[rows], ranking.sources[rows, 0], controls, level)
+            flags = calibration.flag(scores[rows], ranking.sources[rows, 0], controls, level, FARTHEST)
             verdicts.add_likely(rows[flags], view, by=view)
-            beats_every_control |= scores < (controls[0] if len(controls) else torch.inf)
+            beats_every_control |= scores < min([FARTHEST, *controls[:1].tolist()])
             fewest = max(fewest, calibration.fewest_detectable(len(samples), len(controls), level) or len(samples))
         # Many weak matches of a few images count as few, so they can go unflagged in any number.
         unflagged = int((beats_every_control & undecided & ~verdicts.is_copy).sum())

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from gpucopy import distributed
-from gpucopy.copies.images import ImageSet
+from gpucopy.copies.images import ImageSet, take
 from gpucopy.copies.pairs import Pairs
 from gpucopy.copies.repeats import first_equal_rows
 from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct, nearest
 from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
-from gpucopy.copies.thumbnails import shifted_distances
+from gpucopy.copies.thumbnails import centre_window, shifted_distances
 from gpucopy.copies.verification import NEAR_MISMATCH, verify
 from gpucopy.hardware import exact_math, tiling
 from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index, Neighbours
 
 MANY_REPEATS = 0.05  # the share of exact repeats above which leaving them out is worth a copy of the set
-RELATED = 0.7  # thumbnails that are farther apart than this, with r under a half, are not worth aligning
+RELATED = 0.63  # thumbnails that are farther apart than this, with r under 0.6, are not worth aligning
 PROBES = 256  # images that measure the usual background, and the dimension
 
 
@@ -101,6 +101,10 @@ class Gallery:
                 self._finders[kind] = kind(self._indexed, self.backend, self.device)
         return [self._finders[kind] for kind in kinds]
 
+    @functools.cached_property
+    def _centre_windows(self) -> Tensor:
+        return self._indexed.describe_thumbnails(centre_window, self.device)
+
     def _closest_thumbnails(self, queries: ImageSet, candidates: Tensor) -> Neighbours:
         candidates = first_distinct(candidates.sort(dim=1).values, candidates.shape[1])  # ties go to the lower row
         own_share = torch.arange(len(queries), device=self.device)[distributed.share(len(queries))]
@@ -108,7 +112,7 @@ class Gallery:
         step = tiling(self.device).matched
         for start in range(0, len(own_share), step):
             rows = own_share[start : start + step]
-            theirs = self._indexed.small_luminance(candidates[rows].clamp(min=0).flatten())
+            theirs = take(self._centre_windows, candidates[rows].clamp(min=0).flatten()).to(self.device)
             theirs = theirs.unflatten(0, (len(rows), -1))
             distances[start : start + step] = shifted_distances(queries.small_luminance(rows), theirs)
         return _closest(distributed.gather(distances).double(), candidates)

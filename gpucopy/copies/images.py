@@ -1,7 +1,9 @@
 """What is compared of a set of images."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,8 +12,10 @@ from gpucopy.backbones.table import features_are_thumbnails
 from gpucopy.copies.filters import blur
 from gpucopy.embedding.details import Details, are_large, to_luminance
 from gpucopy.embedding.embedded import Embedded
-from gpucopy.features import map_rows
+from gpucopy.embedding.spool import Spool
+from gpucopy.features import place
 from gpucopy.hardware import tiling
+from gpucopy.memory import in_batches
 
 BLANK_RANGE = 8.0  # grey levels; blurred noise of σ = 12 on an even ground stays below it
 
@@ -24,6 +28,7 @@ class ImageSet:
     thumbnails: Tensor | None = None  # uint8 (n, 3, 32, 32)
     details: Details | None = None
     detail_rows: Tensor | None = None  # (n,): each image's row among the large images' details, or −1 if it is small
+    spool_folder: Path | None = None  # where large tensors that are made from these may lie
 
     @classmethod
     def of(cls, embedded: Embedded, with_pictures: bool = True) -> "ImageSet":
@@ -32,10 +37,10 @@ class ImageSet:
         adds_nothing = embedded.made_by is not None and features_are_thumbnails(embedded.made_by["backbone"])
         features = None if adds_nothing else embedded.features
         if embedded.details is None or embedded.details.luminance is None:
-            return cls(features, embedded.thumbnails)
+            return cls(features, embedded.thumbnails, spool_folder=embedded.spool_folder)
         is_large = are_large(embedded.details.sizes.cpu())
         detail_rows = torch.where(is_large, is_large.cumsum(0) - 1, -1)
-        return cls(features, embedded.thumbnails, embedded.details, detail_rows)
+        return cls(features, embedded.thumbnails, embedded.details, detail_rows, embedded.spool_folder)
 
     @property
     def main_table(self) -> Tensor:
@@ -79,16 +84,24 @@ class ImageSet:
         height, width = take(self.details.sizes, rows).to(rows.device).float().unbind(1)
         return width / height
 
+    def describe_thumbnails(self, describe: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+        """A row for each image: on the device if they fit, and otherwise on the host or on disk."""
+        spool = Spool(self.spool_folder)
+        step = 8 * tiling(device).matched
+        for rows in in_batches(lambda part: describe(self.main_table[part].to(device)), len(self), step):
+            spool.append(rows)
+        return place(spool.finish(), device)
+
     def are_blank(self, device: torch.device) -> Tensor:
         """bool (n,): the frames that show nothing but one even tone."""
         if self.thumbnails is None:
             return torch.zeros(len(self), dtype=torch.bool, device=device)
 
         def is_blank(thumbnails: Tensor) -> Tensor:
-            smooth = blur(to_luminance(thumbnails.to(device)), sigma=2.0, new_side=16).flatten(1)
+            smooth = blur(to_luminance(thumbnails), sigma=2.0, new_side=16).flatten(1)
             return smooth.amax(1) - smooth.amin(1) <= BLANK_RANGE
 
-        return map_rows(is_blank, self.thumbnails, 8 * tiling(device).matched)
+        return self.describe_thumbnails(is_blank, device).to(device)
 
 
 def take(table: Tensor, rows: Tensor | slice) -> Tensor:

@@ -9,8 +9,6 @@ from torch.nn.functional import normalize
 
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.thumbnails import layout, spectrum
-from gpucopy.features import map_rows, place
-from gpucopy.hardware import tiling
 from gpucopy.search import Index, Neighbours
 
 NONE = -1  # in a table of candidates, a place that holds none
@@ -53,10 +51,7 @@ class _ThumbnailFinder(Finder):
         return images.thumbnails is not None
 
     def descriptors(self, images: ImageSet) -> Tensor:
-        def describe(thumbnails: Tensor) -> Tensor:
-            return self.describe(thumbnails.to(self.device)).to(thumbnails.device)
-
-        return place(map_rows(describe, images.main_table, 8 * tiling(self.device).matched), self.device)
+        return images.describe_thumbnails(self.describe, self.device)
 
 
 class SpectrumFinder(_ThumbnailFinder):

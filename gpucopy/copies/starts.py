@@ -54,17 +54,15 @@ def by_correlation(
 
     Takes luminance (m, s, s) and (pairs, s, s), and each pair's query. `aspects` are those two sets' aspect ratios.
     """
-    versions = _versions(scan, queries.device)  # (v, 3, 3)
-    identity = versions[:1].new_ones(1)
+    zooms, versions = _versions(scan.zooms, queries.device)
+    identity = zooms.new_ones(1)
     query_shapes, candidate_shapes = map(to_true_shape, aspects or (identity, identity))
-    from_queries = versions @ query_shapes.expand(len(queries), 3, 3)[:, None]  # to the canvas: (m, v, 3, 3)
+    query_shapes = query_shapes.expand(len(queries), 3, 3)[:, None]
     from_candidates = candidate_shapes.expand(len(candidates), 3, 3)
 
     step = max(1, 2 * tiling(queries.device).values // (len(versions) * scan.canvas**2))
-    drawn = [_draw(*part, scan) for part in zip(queries.split(step), from_queries.split(step), strict=True)]
-    query_canvases = torch.cat(drawn)  # (m, v, canvas, canvas)
-    query_canvases /= (query_canvases.square().sum((2, 3), keepdim=True) + 1).sqrt()
-    query_spectra = torch.fft.rfft2(query_canvases).conj_physical()
+    parts = zip(queries.split(step), (zooms @ query_shapes).split(step), strict=True)
+    query_spectra = torch.cat([_spectra_of_versions(*part, scan) for part in parts])  # (m, v, canvas, canvas / 2 + 1)
     candidate_spectra = torch.fft.rfft2(_draw(candidates, from_candidates[:, None], scan))
 
     peaks = []
@@ -78,21 +76,29 @@ def by_correlation(
 
     half = scan.canvas // 2
     shifts = (torch.stack([place % scan.canvas, place // scan.canvas], dim=1) + half) % scan.canvas - half
-    to_canvas = from_queries[query_rows, version]
+    to_canvas = versions[version] @ query_shapes[query_rows, 0]
     to_canvas[:, :2, 2] = shifts * (2 / scan.side)
     return Starts(_inverse(from_candidates) @ to_canvas, strengths)
 
 
 @functools.cache
-def _versions(scan: Scan, device: torch.device) -> Tensor:
-    upright = [(zoom, 0.0) for zoom in scan.zooms]
-    turned = [(0.0, 1.0), (-1.0, 0.0), (0.0, -1.0)]
-    matrices = [
-        [[mirror * cosine, -sine, 0], [mirror * sine, cosine, 0], [0, 0, 1]]
-        for cosine, sine in upright + turned
-        for mirror in (1, -1)
-    ]
-    return torch.tensor(matrices, dtype=torch.float32, device=device)
+def _versions(zooms: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The transforms of the zooms alone (z, 3, 3), and of all versions (v, 3, 3) in `_spectra_of_versions`' order."""
+    factors = torch.tensor(zooms, dtype=torch.float32, device=device)
+    zoomed = scalings(factors, factors)
+    quarter_turn = factors.new_tensor([[0, 1, 0], [-1, 0, 0], [0, 0, 1]])
+    turned = torch.stack([quarter_turn.matrix_power(turns) for turns in (1, 2, 3)])
+    unmirrored = torch.cat([zoomed, turned])
+    return zoomed, torch.cat([unmirrored, factors.new_tensor([-1, 1, 1]).diag() @ unmirrored])
+
+
+def _spectra_of_versions(queries: Tensor, zoomed_to_canvas: Tensor, scan: Scan) -> Tensor:
+    """Only the zooms are drawn. Turning or mirroring a canvas just reorders its pixels."""
+    zoomed = _draw(queries, zoomed_to_canvas, scan)
+    zoomed /= (zoomed.square().sum((2, 3), keepdim=True) + 1).sqrt()
+    turned = [zoomed[:, scan.zooms.index(1), None].rot90(turns, (2, 3)) for turns in (1, 2, 3)]
+    unmirrored = torch.cat([zoomed, *turned], dim=1)
+    return torch.fft.rfft2(torch.cat([unmirrored, unmirrored.flip(3)], dim=1)).conj_physical_()
 
 
 def _draw(images: Tensor, to_canvas: Tensor, scan: Scan) -> Tensor:

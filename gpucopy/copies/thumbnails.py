@@ -8,7 +8,7 @@ from gpucopy.copies.filters import Band, band_pass
 from gpucopy.embedding.details import to_luminance
 
 SIDE = 32
-BAND = Band(1.0, 2.5)
+BAND = Band(1.0, 4.0)  # wide, because a model's first copies are blurred
 SHIFT = 3  # the largest shift tried, in pixels
 WINDOW = SIDE - 2 * SHIFT
 FLAT = 2.0  # a window whose band-passed values have a smaller norm than this, in grey levels, matches nothing
@@ -41,17 +41,20 @@ def spectrum(thumbnails: Tensor) -> Tensor:
     return normalize(torch.cat([sums, differences], dim=1))
 
 
-def shifted_distances(queries: Tensor, candidates: Tensor) -> Tensor:
+def centre_window(thumbnails: Tensor) -> Tensor:
+    """float16 (n, 26²): what `shifted_distances` needs of a candidate."""
+    centres = band_pass(to_luminance(thumbnails), BAND)[:, SHIFT:-SHIFT, SHIFT:-SHIFT].flatten(1)
+    return normalize(centres, eps=FLAT).half()
+
+
+def shifted_distances(queries: Tensor, centres: Tensor) -> Tensor:
     """√(1 − r), where r is the best correlation of band-passed luminance over shifts and mirroring.
 
-    Takes the luminance of queries (m, 32, 32) and of their candidates (m, c, 32, 32). Returns (m, c).
+    Takes the luminance of queries (m, 32, 32), and their candidates' centre windows (m, c, 26²). Returns (m, c).
     """
-    centres = band_pass(candidates, BAND)[..., SHIFT:-SHIFT, SHIFT:-SHIFT].flatten(2)
-    filtered = band_pass(queries, BAND)
-    both_ways = torch.stack([filtered, filtered.flip(2)], dim=1)
+    texture = band_pass(queries, BAND)
+    both_ways = torch.stack([texture, texture.flip(2)], dim=1)
     windows = both_ways.unfold(2, WINDOW, 1).unfold(3, WINDOW, 1).reshape(len(queries), -1, WINDOW**2)
-
-    products = centres @ windows.mT  # (m, c, shifts)
-    products /= windows.norm(dim=2).clamp(min=FLAT)[:, None]
-    correlations = products.amax(2) / centres.norm(dim=2).clamp(min=FLAT)
+    products = centres.float() @ windows.mT  # (m, c, shifts)
+    correlations = products.div_(windows.norm(dim=2).clamp(min=FLAT)[:, None]).amax(2)
     return (1 - correlations).clamp(min=0).sqrt()

@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import cosine_similarity, max_pool2d
 
 from gpucopy import distributed
 from gpucopy.copies import starts, thumbnails
 from gpucopy.copies.agreement import Comparison, Scale, compare
 from gpucopy.copies.alignment import refine
-from gpucopy.copies.filters import Band, shrink, warp
+from gpucopy.copies.filters import Band, band_pass, shrink, warp
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import PLACES, Grade, Pairs, highest_of_each
 from gpucopy.copies.retrieval import NONE, first_distinct
@@ -16,7 +16,7 @@ from gpucopy.embedding.details import LUMINANCE_SIDE
 from gpucopy.hardware import tiling
 from gpucopy.memory import in_batches
 
-THUMBNAIL = Scale(thumbnails.SIDE, thumbnails.BAND, window=2.0, places=16)
+THUMBNAIL = Scale(thumbnails.SIDE, Band(1.0, 2.5), window=2.0, places=16)
 DETAIL = Scale(LUMINANCE_SIDE, Band(0.7, 2.0), window=3.0, places=PLACES)
 
 # Thumbnails: the mismatch √(1 − r) of a copy, and of a near-duplicate among real images.
@@ -30,7 +30,8 @@ STRAY_CONFLICT = 0.005
 WHOLE_OVERLAP = 2 / 3
 WHOLE_AGREEMENT = 10  # times the conflict
 
-PROMISING_FIT = 0.06  # after coarse alignment, a pair with a poorer fit is given up
+# A pair that falls short of these after alignment cannot pass, and is not compared in full.
+PROMISING_CORRELATION, PROMISING_FIT = 0.75, 0.06
 
 
 def verify(queries: ImageSet, real: ImageSet, candidates: Tensor, reserves: Tensor | None = None) -> Pairs:
@@ -84,15 +85,22 @@ def _verify_small(queries: ImageSet, real: ImageSet, query_rows: Tensor, source_
     distinct, sources = queries.small_luminance(distinct_rows), real.small_luminance(source_rows)
     scan = starts.SAME_FRAME._replace(side=THUMBNAIL.side, canvas=THUMBNAIL.side)
     shifted = starts.by_correlation(distinct, sources, lines, scan).transforms
-    fitted, fit = refine(distinct[lines], sources, shifted, THUMBNAIL.band, steps=4)
+    fitted, _ = refine(distinct[lines], sources, shifted, THUMBNAIL.band, steps=4)
 
-    kept = (fit > PROMISING_FIT).nonzero()[:, 0]
+    kept = (_correlations(distinct[lines], sources, fitted) > PROMISING_CORRELATION).nonzero()[:, 0]
     if not len(kept):
         return Pairs.join([], kept.device)
     grades, mismatches = _grade_thumbnails(distinct[lines[kept]], sources[kept], shifted[kept], fitted[kept])
     regions = warp(sources[kept], fitted[kept], DETAIL.places)[1].bool()
     pairs = Pairs(query_rows[kept], source_rows[kept], grades, mismatches, fitted[kept], regions)
     return pairs[grades > Grade.UNRELATED]
+
+
+def _correlations(queries: Tensor, sources: Tensor, transforms: Tensor) -> Tensor:
+    """(pairs,): of the aligned thumbnails' band-passed luminance. It costs a tenth of a full comparison."""
+    warped, overlap = warp(sources, transforms, THUMBNAIL.side)
+    first, second = ((band_pass(each, THUMBNAIL.band) * overlap).flatten(1) for each in (queries, warped))
+    return cosine_similarity(first, second)
 
 
 def _grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from gpucopy.evaluation.real_side import RealSide
 from gpucopy.features import check_dimensions, place
 from gpucopy.hardware import pick_device
 from gpucopy.report.duplicates import Duplicates
-from gpucopy.report.findings import PageMaterial, Run
+from gpucopy.report.findings import PageMaterial, Pair, Run
 from gpucopy.report.result import Report
 from gpucopy.search import check_backend
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
@@ -104,14 +104,19 @@ class Reference:
         """The copies alone, without a report's other statistics. They are numbered by row, not by position."""
         return find_copies(self.embed(generated), self._real)
 
+    def find_leaks(self) -> tuple[Pair, ...]:
+        """The held-out images that duplicate a training image, closest first."""
+        leaks = self._real.leaks
+        return records.pairs_by_score(self.heldout, self.train, leaks) if self.heldout and leaks else ()
+
     def find_duplicates(self) -> Duplicates:
         """The duplicates within the training set, and the held-out images that duplicate a training image."""
-        clusters, leaks = self._real.clusters, self._real.leaks
+        clusters = self._real.clusters
         redundant = {row for rows in clusters for row in rows[1:]}
         sets = {"train": self.train, "heldout": self.heldout}
         found = Duplicates(
             clusters=[list(map(self.train.position, rows)) for rows in clusters],
-            leaks=records.pairs_by_score(self.heldout, self.train, leaks) if self.heldout and leaks else (),
+            leaks=self.find_leaks(),
             kept=tuple(self.train.position(row) for row in range(len(self.train)) if row not in redundant),
             names={self.train.position(row): self.train.name(row) for rows in clusters for row in rows},
             counts={role: len(images) if images else 0 for role, images in sets.items()},

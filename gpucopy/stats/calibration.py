@@ -1,7 +1,8 @@
 """Which samples score lower than chance allows? Low scores are close matches, and the controls are real images.
 
-First a precedence test (Nelson 1963) asks whether the set holds too many low scores at all. Only then are single
-samples flagged, by Benjamini and Hochberg's (1995) procedure on conformal p-values (Bates et al. 2023).
+First a precedence test (Nelson 1963) asks whether the set holds far too many low scores. Only then are single samples
+flagged, by the local false discovery rate of their conformal p-values (Bates et al. 2023; Soloff, Xiang and Fithian
+2024). Unlike Benjamini and Hochberg's procedure, that does not pad a clear set of copies with chance matches.
 """
 
 import functools
@@ -13,47 +14,70 @@ from scipy import stats
 from torch import Tensor
 
 FALSE_ALARMS = 1e-3  # the chance that anything is flagged when the samples and the controls are exchangeable
-FALSE_DISCOVERIES = 0.05  # the expected share of wrong flags when something is
+EXCESS = 20  # times the controls' share of low scores; a generator of one class in ten could reach 10 honestly
+FALSE_DISCOVERIES = 0.2  # the chance that the weakest flag is wrong, which bounds the share of all; Efron's (2007) cut
 
 
-def flag(scores: Tensor, sources: Tensor, controls: Tensor, level: float) -> Tensor:
-    """bool (m,). `sources` are the samples' nearest training images, `controls` is sorted, and `level` is this test's
-    part of FALSE_ALARMS."""
-    if not len(scores) or precedence_pvalue(scores, sources, controls) > level:
+def flag(scores: Tensor, sources: Tensor, controls: Tensor, level: float, farthest: float) -> Tensor:
+    """bool (m,): which scores are too low for chance.
+
+    `sources` are the samples' nearest training images, and `controls` is sorted. `level` is this test's part of
+    FALSE_ALARMS. A score above `farthest` is no match, however rare it is among the controls.
+    """
+    is_match = scores <= farthest
+    if not len(scores) or precedence_pvalue(scores.masked_fill(~is_match, torch.inf), sources, controls) > level:
         return torch.zeros_like(scores, dtype=torch.bool)
-    controls_as_low = torch.searchsorted(controls, scores.contiguous(), right=True)
-    pvalues = (1 + controls_as_low.cpu().numpy()) / (1 + len(controls))
-    return torch.from_numpy(stats.false_discovery_control(pvalues) <= FALSE_DISCOVERIES).to(scores.device)
+    pvalues = conformal_pvalues(scores, controls)
+    return is_match & (pvalues <= support_line_threshold(pvalues))
+
+
+def conformal_pvalues(scores: Tensor, controls: Tensor) -> Tensor:
+    """p = (1 + the controls that score as low) / (1 + all controls). `controls` is sorted."""
+    return (1 + torch.searchsorted(controls, scores.contiguous(), right=True)).double() / (1 + len(controls))
+
+
+def support_line_threshold(pvalues: Tensor) -> float:
+    """The k-th lowest p-value, for the k that maximises q k − m₀ p₍ₖ₎; 0 if that is nowhere positive.
+
+    q is FALSE_DISCOVERIES, and m₀ the number of honest samples, which is Storey's (2002) estimate from p > 1/2.
+    """
+    honest = min(len(pvalues), 2 * (1 + int((pvalues > 0.5).sum())))
+    ordered = pvalues.sort().values
+    ranks = torch.arange(1, len(ordered) + 1, dtype=torch.float64, device=ordered.device)
+    gain, best = (FALSE_DISCOVERIES * ranks - honest * ordered).masked_fill(ordered > 0.5, -1).max(0)
+    return float(ordered[best]) if gain > 0 else 0.0
 
 
 def precedence_pvalue(scores: Tensor, sources: Tensor, controls: Tensor) -> float:
     """Counts the samples below the 1st, 2nd, 4th, … lowest control, with Bonferroni's correction for those ranks.
 
-    A collapsed generator repeats one lucky match many times, so samples with one source count once.
+    Only a count of EXCESS times chance is tested. A collapsed generator repeats one lucky match many times, so
+    samples with one source count once.
     """
     ranks = _ranks(len(controls))
-    if not ranks:
-        return 1.0
-    pvalues = []
+    pvalues = [1.0]
     for rank in ranks:
         below = scores < controls[rank - 1]
-        pvalues.append(_tail(int(below.sum()), len(sources[below].unique()), len(scores), len(controls), rank))
-    return min(1.0, len(ranks) * min(pvalues))
+        hits, distinct_hits = int(below.sum()), len(sources[below].unique())
+        if hits >= _fewest_in_excess(len(scores), len(controls), rank):
+            pvalues.append(len(ranks) * _tail(hits, distinct_hits, len(scores), len(controls), rank))
+    return min(pvalues)
 
 
 def fewest_detectable(samples: int, controls: int, level: float) -> int | None:
     """How many samples of different sources must score below every control to be flagged; None if all would not do."""
-    ranks = _ranks(controls)
-    if not ranks:
-        return None
-    for_flags = math.ceil(samples / (FALSE_DISCOVERIES * (controls + 1)) + 1e-9)
-    counts = range(for_flags, samples + 1)
-    return next((hits for hits in counts if len(ranks) * _tail(hits, hits, samples, controls, 1) <= level), None)
+    tests = len(_ranks(controls))
+    counts = range(_fewest_in_excess(samples, controls, rank=1), samples + 1)
+    return next((hits for hits in counts if tests * _tail(hits, hits, samples, controls, rank=1) <= level), None)
+
+
+def _fewest_in_excess(samples: int, controls: int, rank: int) -> int:
+    return math.ceil(EXCESS * samples * rank / (controls + 1))
 
 
 def _ranks(controls: int) -> list[int]:
-    """Beyond the last, no p-value is small enough for a flag."""
-    last = int(FALSE_DISCOVERIES * (controls + 1))
+    """Beyond the last, not even all samples would be in excess."""
+    last = (controls + 1) // EXCESS
     return [2**power for power in range(last.bit_length())]
 
 
