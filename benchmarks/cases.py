@@ -32,6 +32,12 @@ class Copy(NamedTuple):
     region: np.ndarray  # bool (h, w): the part that shows the source
 
 
+def intersection_over_union(mask, region):
+    """Of a copy's 24 × 24 mask, and the true region at any size."""
+    truth = np.array(Image.fromarray(region).convert("F").resize(mask.shape, Image.Resampling.BOX)) > 127
+    return (mask & truth).sum() / (mask | truth).sum()
+
+
 def degrade(image, rng):
     """A colour cast, blur, noise and JPEG 70, one after the other."""
     image = (image * rng.uniform(0.85, 1.15, 3)).clip(0, 255).astype(np.uint8)

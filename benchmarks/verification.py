@@ -194,11 +194,6 @@ def subjects(bench):
     bench.record("two real fine-tunes", "whole" not in kinds and len(kinds) <= 2, flagged=kinds)
 
 
-def overlap(copy, region):
-    truth = torch.nn.functional.adaptive_avg_pool2d(torch.tensor(region).float()[None], 24)[0].numpy() > 0.5
-    return (copy.mask & truth).sum() / (copy.mask | truth).sum()
-
-
 def parts(bench):
     photos, flowers = bench.read("photos-1000/*.jpg"), bench.read("flowers-900/*/*.jpg")
     reference = bench.reference(photos)
@@ -211,7 +206,7 @@ def parts(bench):
         ]
         report = reference.evaluate([cases.degrade(each.image, bench.rng) for each in made])
         right = [copy for copy in report.copies if copy.source == sources[copy.index]]
-        iou = float(np.median([overlap(copy, made[copy.index].region) for copy in right]))
+        iou = float(np.median([cases.intersection_over_union(copy.mask, made[copy.index].region) for copy in right]))
         figures = {"found": len(right), "wrong_source": len(report.copies) - len(right), "median_iou": iou}
         bench.record(make.__name__, len(right) >= 100 * goal and iou >= 0.5, **figures)
 

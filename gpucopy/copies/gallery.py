@@ -124,10 +124,10 @@ class Gallery:
         rows = {view: found.indices for view, found in neighbours.items()}
         reserves = torch.cat(list(rows.values()), dim=1)
         # Large images can share a part that their thumbnails do not show.
-        looks_for_parts = thorough and queries.has("luminance") and self._indexed.has("luminance")
-        if not looks_for_parts:
+        are_large = queries.has("luminance") and self._indexed.has("luminance")
+        if not are_large:
             rows["pixels"] = rows["pixels"].masked_fill(neighbours["pixels"].distances > RELATED, NONE)
-        depth = 3 if looks_for_parts else 1
+        depth = 3 if thorough and are_large else 1
         chosen = torch.cat([each[:, :depth] for each in rows.values()] + proposed, dim=1)
         return first_distinct(chosen, chosen.shape[1]), reserves
 

@@ -17,7 +17,7 @@ from gpucopy.features import place
 from gpucopy.hardware import tiling
 from gpucopy.memory import in_batches
 
-BLANK_RANGE = 8.0  # grey levels; blurred noise of σ = 12 on an even ground stays below it
+BLANK_RANGE = 16.0  # grey levels; blurred noise of σ = 8 on an even ground stays below it
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,17 @@ class ImageSet:
         if self.thumbnails is None:
             return torch.zeros(len(self), dtype=torch.bool, device=device)
 
-        def is_blank(thumbnails: Tensor) -> Tensor:
-            smooth = blur(to_luminance(thumbnails), sigma=2.0, new_side=16).flatten(1)
-            return smooth.amax(1) - smooth.amin(1) <= BLANK_RANGE
+        blank = self.describe_thumbnails(lambda thumbnails: _is_even(to_luminance(thumbnails)), device).to(device)
+        # A fine texture, or faint text, can vanish in a thumbnail.
+        rows = blank.nonzero()[:, 0]
+        for part in rows[self.are_large(rows)].split(8 * tiling(device).matched) if self.has("luminance") else ():
+            blank[part] = _is_even(self.detail("luminance", part))
+        return blank
 
-        return self.describe_thumbnails(is_blank, device).to(device)
+
+def _is_even(luminance: Tensor) -> Tensor:
+    smooth = blur(luminance, sigma=1.0).flatten(1)
+    return smooth.amax(1) - smooth.amin(1) <= BLANK_RANGE
 
 
 def take(table: Tensor, rows: Tensor | slice) -> Tensor:

@@ -23,6 +23,7 @@ DETAIL = Scale(LUMINANCE_SIDE, Band(0.7, 2.0), window=3.0, places=PLACES)
 COPY_MISMATCH, NEAR_MISMATCH = 0.15, 0.27
 ALONG_EDGE_MISMATCH = 1.3  # times the structured area: the simpler a picture, the better its look-alikes match
 FITTING_COST = 0.03  # added to the mismatch after an affine fit, which also brings look-alikes closer
+FITTING_AREA = 0.2  # a picture with less structure is a plain shape, which an affine fit can turn into any other
 
 # Large images, as shares of the frame.
 COPIED_AREA = 1 / 7
@@ -106,10 +107,11 @@ def _correlations(queries: Tensor, sources: Tensor, transforms: Tensor) -> Tenso
 def _grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
     """The grades and mismatches (pairs,), each the better of those before and after the affine fit."""
     grades, mismatches = [], []
-    for transforms, cost in (shifted, 0.0), (fitted, FITTING_COST):
+    for transforms, cost, least_area in (shifted, 0.0, 0.0), (fitted, FITTING_COST, FITTING_AREA):
         comparison = compare(queries, *warp(sources, transforms, THUMBNAIL.side), THUMBNAIL)
         mismatch, along_edge = comparison.mismatch.unbind(1)
-        beats_look_alikes = along_edge + 2 * cost <= ALONG_EDGE_MISMATCH * comparison.structured_area
+        area = comparison.structured_area
+        beats_look_alikes = (along_edge + 2 * cost <= ALONG_EDGE_MISMATCH * area) & (area > least_area)
         is_eligible = beats_look_alikes & (comparison.overlap.mean((1, 2)) >= WHOLE_OVERLAP)
         is_near = is_eligible & (mismatch + cost <= NEAR_MISMATCH)
         is_copy = is_eligible & (mismatch + cost <= COPY_MISMATCH) & (comparison.conflict <= STRAY_CONFLICT)

@@ -1,0 +1,57 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from gpucopy.stats import calibration
+
+
+def test_the_precedence_count_has_the_distribution_of_a_permutation():
+    samples, controls, rank = 3, 7, 2
+    orders = itertools.combinations(range(samples + controls), samples)
+    below = [sum(place - number < rank for number, place in enumerate(places)) for places in orders]
+    for hits in range(samples + 1):
+        expected = np.mean(np.array(below) >= hits)
+        assert calibration._tail(hits, hits, samples, controls, rank) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("samples", "controls", "modes"), [(20, 400, 20), (400, 40, 400), (500, 100, 5)])
+def test_false_alarms_stay_below_the_level(samples, controls, modes):
+    """At a level that 400 draws can check. The last generator has collapsed to five images."""
+    generator, sources = torch.Generator().manual_seed(0), torch.arange(samples) % modes
+    draws = ((torch.rand(modes, generator=generator), torch.rand(controls, generator=generator)) for _ in range(400))
+    alarms = sum(calibration.flag(own[sources], sources, real.sort().values, 0.05, 1).any() for own, real in draws)
+    assert alarms <= 0.05 * 400
+
+
+def test_most_flags_are_right_and_a_clear_gap_is_not_crossed():
+    generator, sources = torch.Generator().manual_seed(0), torch.arange(1000)
+    wrong = {}
+    for name, top in ("overlapping", 0.03), ("separate", 1e-6):
+        shares = []
+        for _ in range(30):
+            scores, controls = (
+                torch.rand(1000, generator=generator),
+                torch.rand(5000, generator=generator).sort().values,
+            )
+            scores[:200] = top * scores[:200] ** 4
+            flags = calibration.flag(scores, sources, controls, calibration.FALSE_ALARMS, 1)
+            assert flags[:200].sum() > 120
+            shares.append(float(flags[200:].sum() / flags.sum()))
+        wrong[name] = np.mean(shares)
+    assert wrong["overlapping"] < calibration.FALSE_DISCOVERIES
+    assert wrong["separate"] < 0.01
+
+
+def test_conformal_pvalues_count_ties_against_the_sample():
+    pvalues = calibration.conformal_pvalues(torch.tensor([0.0, 0.2, 0.9]), torch.tensor([0.1, 0.2, 0.3]))
+    assert pvalues.tolist() == [0.25, 0.75, 1]
+
+
+def test_the_interval_covers_the_true_rate():
+    intervals = [calibration.wilson_interval(hits, 200) for hits in range(201)]
+    for rate in 0.02, 0.1, 0.5:
+        covers = [low <= rate <= high for low, high in intervals]
+        assert stats.binom.pmf(np.arange(201), 200, rate)[covers].sum() > 0.93
