@@ -16,8 +16,8 @@ from gpucopy.copies.filters import Band, blur, gradients
 AGREES_FROM, AGREES_FULLY = 0.5, 0.9
 # Energies are in squared grey levels. Rounding to 8 bits alone leaves about 0.01.
 FLAT = 0.25
-# Noise of σ = 20 leaves about this much, so unshared texture with more is never put down to noise.
-LOUDEST_NOISE = 16.0
+# Unshared texture below the first is always put down to noise or JPEG, and above the second never. That is σ = 20.
+FAINTEST_CONFLICT, LOUDEST_NOISE = 3.0, 16.0
 NOISE_MARGIN = 8.0  # how many times the pair's usual difference a conflict must be
 
 
@@ -52,14 +52,14 @@ class Comparison:
     def conflict(self) -> Tensor:
         """(pairs,): the share of the frame where one image has texture that the other lacks, and noise cannot explain.
 
-        The noise is judged by the median place. So on a clean form, the faintest entry is a conflict.
+        The noise is judged by the median place. So on a clean form, even a faint entry is a conflict.
         """
         correlation = self.correlation
         energy = torch.maximum(self.first, self.second)
         unshared = energy * (1 - correlation.clamp(min=0).square())
         unshared_in_overlap = unshared.masked_fill(self.overlap[:, None] < 0.5, torch.inf)
         noise = unshared_in_overlap.flatten(2).kthvalue(self.overlap[0].numel() // 3).values
-        threshold = (NOISE_MARGIN * noise).clamp(FLAT, LOUDEST_NOISE)[:, :, None, None]
+        threshold = (NOISE_MARGIN * noise).clamp(FAINTEST_CONFLICT, LOUDEST_NOISE)[:, :, None, None]
         conflicts = (correlation < AGREES_FROM + 0.1) & (energy > threshold)
         return conflicts.any(1).float().mean((1, 2))
 
@@ -89,11 +89,11 @@ def compare(first: Tensor, second: Tensor, overlap: Tensor, scale: Scale) -> Com
     def local_mean(values: Tensor) -> Tensor:
         return blur(values, scale.window, scale.places)
 
-    # Normalised convolution (Knutsson and Westin 1993), so that what lies outside the overlap does not bleed into it.
-    images = torch.stack([first, second]) * overlap
-    fine, coarse = (blur(images, sigma).div_(blur(overlap, sigma).clamp_(min=1e-6)) for sigma in scale.band)
+    interior = blur(overlap, sigma=0.8).ge_(0.98)  # the overlap's rim is a blend with whatever surrounds it
+    # Normalised convolution (Knutsson and Westin 1993), so that what lies outside does not bleed in.
+    images = torch.stack([first, second]) * interior
+    fine, coarse = (blur(images, sigma).div_(blur(interior, sigma).clamp_(min=1e-6)) for sigma in scale.band)
     texture = fine.sub_(coarse)
-    interior = blur(overlap, sigma=0.7).ge_(0.95)  # the overlap's rim is a blend with whatever surrounds it
     dx, dy = (each.mul_(interior) for each in gradients(texture))
     texture *= interior
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpucopy import distributed
 from gpucopy.copies.images import ImageSet, take
-from gpucopy.copies.pairs import Pairs
+from gpucopy.copies.pairs import Grade, Pairs
 from gpucopy.copies.repeats import first_equal_rows
 from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct, nearest
 from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
@@ -21,6 +21,7 @@ from gpucopy.search import Index, Neighbours
 
 MANY_REPEATS = 0.05  # the share of exact repeats above which leaving them out is worth a copy of the set
 RELATED = 0.63  # thumbnails that are farther apart than this, with r under 0.6, are not worth aligning
+OUTSTANDING = 0.3  # a score that no honest sample of CIFAR-10 or MNIST was seen to reach
 PROBES = 256  # images that measure the usual background, and the dimension
 
 
@@ -61,7 +62,8 @@ class Gallery:
         if "pixels" not in neighbours:
             return Matches(rankings, self._duplicates_by_features(rankings["features"]))
         pairs = verify(queries, self._indexed, *self._candidates(queries, neighbours, proposed, thorough))
-        return Matches(rankings, dataclasses.replace(pairs, sources=self._owners_of(pairs.sources)))
+        pairs = dataclasses.replace(pairs, sources=self._owners_of(pairs.sources))
+        return Matches(rankings, _with_outstanding_pairs_promoted(pairs, rankings["pixels"]))
 
     @functools.cached_property
     def dimension(self) -> float:
@@ -152,6 +154,14 @@ class Gallery:
 
     def _owners_of(self, rows: Tensor) -> Tensor:
         return self._owners[rows].masked_fill(rows == NONE, NONE)
+
+
+def _with_outstanding_pairs_promoted(pairs: Pairs, ranking: Ranking) -> Pairs:
+    """A near-duplicate is a copy after all if no other real image comes near it. That never demotes a pair."""
+    is_nearest = ranking.sources[pairs.queries, 0] == pairs.sources
+    stands_out = is_nearest & (ranking.scores[pairs.queries] <= OUTSTANDING)
+    is_promoted = stands_out & (pairs.grades == Grade.NEAR_DUPLICATE)
+    return dataclasses.replace(pairs, grades=pairs.grades.masked_fill(is_promoted, Grade.WHOLE))
 
 
 def _closest(distances: Tensor, rows: Tensor) -> Neighbours:

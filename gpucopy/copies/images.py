@@ -85,7 +85,7 @@ class ImageSet:
         return width / height
 
     def describe_thumbnails(self, describe: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
-        """A row for each image: on the device if they fit, and otherwise on the host or on disk."""
+        """The descriptors of all images: on the device if they fit, and otherwise on the host or on disk."""
         spool = Spool(self.spool_folder)
         step = 8 * tiling(device).matched
         for rows in in_batches(lambda part: describe(self.main_table[part].to(device)), len(self), step):

@@ -55,10 +55,11 @@ class Pairs:
         return self.regions.flatten(1).sum(1).double() / PLACES**2
 
     def best_of_each_query(self) -> "Pairs":
-        """The highest grade; among partial copies the largest, and otherwise the closest. Sorted by query."""
-        is_partial = (self.grades == Grade.PARTIAL) | (self.grades == Grade.UNRELATED)
-        merit = torch.where(is_partial, self.areas, 1 - self.mismatches.double())
-        return self[highest_of_each(self.queries, 2 * self.grades + merit, 1)]
+        """The highest grade, and then the largest and closest match. Sorted by query."""
+        is_whole = (self.grades != Grade.PARTIAL) & (self.grades != Grade.UNRELATED)
+        is_mirrored = torch.linalg.det(self.transforms) < 0  # it settles a tie with the mirror image of the source
+        merit = self.areas - is_whole * self.mismatches.double() - 0.02 * is_mirrored
+        return self[highest_of_each(self.queries, 4 * self.grades + merit, 1)]
 
     def duplicates(self) -> "Pairs":
         """The pairs that are one picture as a whole."""

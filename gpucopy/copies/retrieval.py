@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from gpucopy.copies.images import ImageSet
-from gpucopy.copies.thumbnails import layout, spectrum
+from gpucopy.copies.thumbnails import layout, quadrants, spectrum
 from gpucopy.search import Index, Neighbours
 
 NONE = -1  # in a table of candidates, a place that holds none
@@ -92,6 +92,25 @@ class QuarterTurnFinder(_ThumbnailFinder):
         return found.indices.view(len(queries), -1).gather(1, best).masked_fill(distances > self.FARTHEST, NONE)
 
 
+class QuadrantFinder(_ThumbnailFinder):
+    """Finds a part that stayed in its place, such as a reused background, whatever the backbone makes of it."""
+
+    count, always_verified, for_samples_only = 2, 2, True
+    describe = staticmethod(quadrants)
+
+    @staticmethod
+    def applies_to(images: ImageSet) -> bool:
+        return images.has("luminance")  # only large images can be verified in part
+
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        sketches = self.descriptors(queries)
+        found = nearest(self.index, sketches, 1)
+        # A flat quarter's sketch is short, and so it is near every other flat one.
+        distances = found.distances[:, 0] + 2 * (1 - sketches.norm(dim=1).to(self.device))
+        closest_first = distances.view(-1, 4).argsort(dim=1, stable=True)
+        return first_distinct((found.indices // 4).view(-1, 4).gather(1, closest_first), count)
+
+
 class RegionFinder(Finder):
     """Finds crops and pasted parts, by the mean patch token of each of 3 × 3 regions.
 
@@ -140,7 +159,7 @@ class RegionFinder(Finder):
 
 
 # The backbone's nearest neighbours are candidates too. The gallery finds those itself, as they also give scores.
-FINDERS: list[type[Finder]] = [SpectrumFinder, LayoutFinder, QuarterTurnFinder, RegionFinder]
+FINDERS: list[type[Finder]] = [SpectrumFinder, LayoutFinder, QuarterTurnFinder, QuadrantFinder, RegionFinder]
 
 
 def nearest(index: Index, queries: Tensor, count: int) -> Neighbours:

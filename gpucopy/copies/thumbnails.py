@@ -21,6 +21,13 @@ def layout(thumbnails: Tensor) -> Tensor:
     return normalize(avg_pool2d(smooth, 4).flatten(1))
 
 
+def quadrants(thumbnails: Tensor) -> Tensor:
+    """(4 n, 64): a sketch of unit length for each quarter of the frame, which the other quarters leave alone."""
+    half = SIDE // 2
+    quarters = to_luminance(thumbnails).unfold(1, half, half).unfold(2, half, half).reshape(-1, half, half)
+    return normalize(avg_pool2d(band_pass(quarters, Band(0.7, 2.5)), 2).flatten(1), eps=FLAT)
+
+
 def spectrum(thumbnails: Tensor) -> Tensor:
     """(n, 113): the roots of the low Fourier magnitudes, which a shift leaves alone, as a vector of unit length.
 

@@ -93,12 +93,16 @@ class Reference:
         samples = self.embed(opened)
         labels = inputs.read_groups(labels, samples)  # a stream's length is known only now
 
-        logits = None
-        if self.settings.quality and (isinstance(opened, Reader) or "embedder" in vars(self)):
-            logits = self.embedder.logits(samples.features) if self.embedder.has_logits else None
         run = self._run(generated=origin or inputs.describe(generated))
-        report = assemble(samples, self._real, labels, logits, run)
+        report = assemble(samples, self._real, labels, self._logits(samples), run)
         return report.private() if self.settings.private else report
+
+    def _logits(self, samples: Embedded) -> torch.Tensor | None:
+        """For the Inception Score. No backbone is built just for that."""
+        has_embedder = "embedder" in vars(self) or isinstance(self._backbone, Embedder)
+        if self.settings.quality and has_embedder and self.embedder.has_logits and samples.made_by:
+            return self.embedder.logits(samples.features)
+        return None
 
     def find_copies(self, generated: Any) -> CopyRateResult:
         """The copies alone, without a report's other statistics. They are numbered by row, not by position."""
