@@ -230,13 +230,14 @@ class Conditional(Toy):
 
 def test_a_model_gets_classes_or_prompts_and_each_sample_keeps_its_own(run):
     def rates(*options):
-        _, (row,) = run("--model=tests.test_checkpoints.Conditional", "--device=cpu", *options)
+        _, (row,) = run("--model=tests.test_checkpoints.Conditional", "--device=cpu", "--num-samples=12", *options)
         if row["error"]:
             return row["error"]
         report = gpucopy.Report.load(Path("gpucopy-checkpoints", row["report"]).parent)
-        assert [(sample.batch_size, sample.batch_position) for sample in report.samples[98:]] == [(100, 98), (100, 99)]
+        assert [(sample.batch_size, sample.batch_position) for sample in report.samples[10:]] == [(12, 10), (12, 11)]
         return {label: group.rate for label, group in report.groups.items()}
 
+    np.save("train.npy", TRAIN[:12])
     torch.save(weights(0.0), "run/1.pt")
     assert rates("--classes=4") == {0: 0, 1: 0, 2: 1, 3: 0}
     for prompt in "ox", "ax":  # a changed file is noticed
@@ -247,8 +248,9 @@ def test_a_model_gets_classes_or_prompts_and_each_sample_keeps_its_own(run):
 
 
 def test_a_release_check_that_means_nothing_exits_with_2(run, capsys):
-    np.save("run/1.npy", FRESH[:100])
-    np.save("run/2.npy", torch.zeros(100, 3, 32, 32))
+    np.save("train.npy", TRAIN[:12])
+    np.save("run/1.npy", FRESH[:12])
+    np.save("run/2.npy", torch.zeros(12, 3, 32, 32))
     assert (run()[0], run("--fail-above=0.5")[0]) == (0, 2)
     assert "means nothing for 2.npy" in capsys.readouterr().err
     assert "The check is incomplete" in Path("gpucopy-checkpoints/index.html").read_text()
@@ -256,10 +258,11 @@ def test_a_release_check_that_means_nothing_exits_with_2(run, capsys):
 
 def test_a_private_sweep_stores_no_prompt(run):
     torch.save(weights(0.0), "run/1.pt")
+    np.save("train.npy", TRAIN[:12])
     Path("prompts.txt").write_text("secret caption\nox\n")
     options = ["--model=tests.test_checkpoints.Conditional", "--device=cpu", "--prompts=prompts.txt", "--private"]
     for sample, status in ("describe", 0), ("sample", 2):
-        assert run(*options, "--sample", sample)[0] == status
+        assert run(*options, "--num-samples=12", "--sample", sample)[0] == status
         assert not [
             file for file in Path("gpucopy-checkpoints").rglob("*.*") if file.is_file() and "secret" in file.read_text()
         ]

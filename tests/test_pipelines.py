@@ -26,6 +26,7 @@ STEPS = {"num_inference_steps": 2}
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    np.save("train.npy", scenes(3))
     Path("prompts.txt").write_text("\n".join(PROMPTS))
 
 

@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -77,6 +78,7 @@ MODEL = "--model=tests.test_weights.Generator"
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    np.save("train.npy", TRAIN[:5])
 
 
 def save(files):

@@ -67,7 +67,10 @@ def sample(model, count):
 
 
 def sweep(*options, run="run", train="train.npy"):
-    """Runs `gpucopy checkpoints` in the current folder. Returns its exit status and its table's rows."""
+    """Runs `gpucopy checkpoints` in the current folder. Returns its exit status and its table's rows.
+
+    The training images are TRAIN, unless the test has saved fewer as train.npy.
+    """
     if not Path("train.npy").exists():
         np.save("train.npy", TRAIN)
     quick = ["--backbone=pixels", "--num-samples=100", "--quality=false", "--audit-train=false"]

@@ -77,8 +77,8 @@ def read_groups(result: Any, raws: list[Raw]) -> list[Group]:
     if isinstance(result, Mapping) and "groups" in result:
         return check_groups(result["groups"], count_of(raws))
     is_pair = isinstance(result, tuple | list) and len(result) == 2
-    # A second item of another kind, such as latents or a loss, is passed over.
-    return (_as_groups(result[1], count_of(raws)) or []) if is_pair else []
+    groups = _as_groups(result[1], count_of(raws)) if is_pair else None
+    return groups or []  # a second item of another kind, such as latents or a loss, is passed over
 
 
 def check_groups(given: Any, count: int) -> list[Group]:
