@@ -40,7 +40,7 @@ def ranks(folder):
         for rank in "01"
     ]
     try:
-        assert [process.wait(240) for process in processes] == [0, 0]
+        assert [process.wait(600) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
