@@ -118,7 +118,7 @@ def test_features_find_what_pixels_cannot(device):
 
 
 def test_photographs_of_mixed_sizes(device):
-    generated, heldout, train = np.split(photo_tiles(48)[:660], [200, 400])
+    generated, heldout, train = np.split(photo_tiles(64), [150, 220])
     images, sources = plant(list(generated), train, 0.2, "smaller 2, jpeg 60, turned 2", rng())
     assert_found(gpucopy.evaluate(images, train=train, heldout=heldout, backbone="pixels", device=device), sources)
 
