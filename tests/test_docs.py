@@ -14,7 +14,8 @@ from torch import nn
 import gpucopy
 from gpucopy.backbones import table
 from gpucopy.cli.parser import parse
-from tests.images import write_folder
+from gpucopy.sources import opening
+from tests.images import scenes, write_folder
 from tests.toy import FRESH, HELDOUT, TRAIN, ValidatingToy
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +39,9 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     names |= {"generated": generated, "model": ValidatingToy(0.25)}
     for block in blocks(page, "python"):
         exec(block, names)
+    if "found" in names and "report" not in names:
+        assert len(names["found"].kept) == len(TRAIN)
+        return
     rate = names["report"].copy_rate if "report" in names else names["trainer"].callback_metrics["gpucopy/copy_rate"]
     assert rate == pytest.approx(0.25, abs=0.01)
 
@@ -50,6 +54,37 @@ def test_commands_parse_and_links_resolve(page):
     assert [link for link in re.findall(r"\]\(([^)#]+)", page.read_text()) if not (page.parent / link).exists()] == []
 
 
+def test_anchors_resolve():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text())]
+    assert [link for link in links if link[2] not in anchors(link[0].parent / link[1] if link[1] else link[0])] == []
+
+
+def example(page, first_line):
+    (code,) = (block for block in blocks(ROOT / "docs" / page, "py") if block.startswith(first_line))
+    exec(code, names := {})
+    return names
+
+
+def test_the_contributors_examples_work(tmp_path, monkeypatch):
+    backbone = example("backbones.md", "# gpucopy/backbones/mean_colour.py")["MeanColour"]
+    source = example("contributing.md", "# gpucopy/sources/hex_lines.py")["HexLines"]
+    finder = example("contributing.md", "# gpucopy/copies/colour_finder.py")["ColourFinder"]
+    monkeypatch.setitem(table.BACKBONES, "mean-colour", backbone)
+    monkeypatch.setitem(opening.CONTAINERS, ".hex", source)
+    monkeypatch.setattr("gpucopy.copies.gallery.FINDERS", [finder])
+
+    images = scenes(40)
+    files = [write_folder(tmp_path, images) / f"{number}.png" for number in range(30)]
+    (tmp_path / "train.hex").write_text("\n".join(file.read_bytes().hex() for file in files))
+    assert gpucopy.embed(tmp_path / "train.hex", "mean-colour").shape == (30, 3)
+    report = gpucopy.evaluate(images[28:], train=tmp_path / "train.hex", backbone="pixels")
+    assert sorted(copy.source for copy in report.copies) == [28, 29]
+
+
 def test_imports_point_down():
     from_the_ground_up = [
         ["search", "sources", "backbones"],
@@ -58,7 +93,7 @@ def test_imports_point_down():
         ["report"],
         ["evaluation"],
         ["monitor"],
-        ["callback", "metric", "checkpoints", "bench", "duplicates"],
+        ["callback", "metric", "checkpoints", "bench"],
         ["cli"],
         ["__main__"],
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 from torchvision.utils import make_grid
 
 import gpucopy
@@ -113,6 +113,24 @@ def test_streams_and_saved_references_verify(tmp_path):
 
     assert bytes_beyond_the_thumbnail(OTHERS[:1]) <= 20_000
     assert bytes_beyond_the_thumbnail(SMALL[:1]) <= 16
+
+
+def test_copies_are_found_however_the_trainer_read_the_file(tmp_path):
+    alpha = Image.new("L", (256, 256))
+    ImageDraw.Draw(alpha).ellipse((70, 40, 190, 220), fill=255)
+    cut_out, upright = Image.fromarray(TRAIN[0]), Image.fromarray(TRAIN[1][:192])
+    cut_out.putalpha(alpha)
+    cut_out.save(tmp_path / "0.png")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    upright.save(tmp_path / "1.jpg", exif=exif)
+
+    on_colours = [
+        Image.alpha_composite(Image.new("RGBA", (256, 256), colour), cut_out) for colour in ("white", "black")
+    ]
+    seen = [*on_colours, cut_out, upright, upright.rotate(-90, expand=True), Image.fromarray(OTHERS[1])]
+    report = evaluate([np.array(each.convert("RGB").resize((128, 128))) for each in seen], tmp_path)
+    assert found(report) == whole([(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)])
+    assert (report.counts["train"], report.audit.train) == (2, 0)
 
 
 def ones(count, seed):
