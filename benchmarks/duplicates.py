@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cases
 import numpy as np
+import timm
 from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -41,11 +42,22 @@ def clusters_of(labels):
     return [np.flatnonzero(labels == label).tolist() for label in np.flatnonzero(np.bincount(labels) > 1)]
 
 
+def mobilenet():
+    """imagededup's default network up to its pooling layer, with timm's weights."""
+    from imagededup.utils import CustomModel
+    from imagededup.utils.models import MobilenetV3
+
+    network = timm.create_model("mobilenetv3_small_100.lamb_in1k", pretrained=True).eval()
+    network.forward = lambda images: network.forward_features(images).mean((2, 3))
+    return CustomModel("mobilenetv3_small", network, MobilenetV3.transform)
+
+
 def imagededup_clusters(name, folder):
     """With its default thresholds. It gives links, which are joined into clusters here."""
     from imagededup import methods
 
-    found = getattr(methods, name)(verbose=False).find_duplicates(image_dir=str(folder))
+    options = {"model_config": mobilenet()} if name == "CNN" else {}
+    found = getattr(methods, name)(verbose=False, **options).find_duplicates(image_dir=str(folder))
     links = [(int(Path(one).stem), int(Path(other).stem)) for one, others in found.items() for other in others]
     graph = coo_array((np.ones(len(links)), tuple(zip(*links, strict=True))), shape=(len(found), len(found)))
     return clusters_of(connected_components(graph, directed=False)[1])

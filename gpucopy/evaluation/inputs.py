@@ -12,7 +12,7 @@ from gpucopy.embedding.opening import open_role
 from gpucopy.errors import InputError
 from gpucopy.evaluation import roles
 from gpucopy.features import check_dimensions
-from gpucopy.report.findings import Label
+from gpucopy.report.findings import IN_MEMORY, Label
 from gpucopy.settings import Settings
 from gpucopy.sources.labels import image_labels
 from gpucopy.sources.reader import Reader
@@ -52,7 +52,7 @@ def describe(given: Any) -> str:
     if isinstance(given, list | tuple) and given and isinstance(given[0], str | os.PathLike):
         return os.fspath(given[0]) + (f" and {len(given) - 1:,} more" if len(given) > 1 else "")
     path = given.path if isinstance(given, Source) else None
-    return os.fspath(path) if path else "given in memory"
+    return os.fspath(path) if path else IN_MEMORY
 
 
 def read_groups(groups: Any, samples: Opened) -> list[Label | None] | None:

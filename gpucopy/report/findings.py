@@ -11,6 +11,7 @@ from gpucopy.embedding.embedded import Embedded
 
 Verdict = Literal["copying", "overfitting", "low diversity", "underfitting", "nothing found"]
 Label = str | int | float
+IN_MEMORY = "given in memory"
 
 # What the real images and the samples both held, from least to most: that decides what could be looked for.
 Evidence = Literal["features", "thumbnails", "details", "patches"]
@@ -101,7 +102,12 @@ class Run:
 
     title: str | None = None
     date: str | None = None
-    data: dict[str, str] = field(default_factory=dict)  # each role's path, or its kind of source
+    data: dict[str, str] = field(default_factory=dict)  # each role's path, or IN_MEMORY
+
+    def name_by(self, role: str) -> str:
+        """The title, or else the path of this role's images, if there is one."""
+        path = self.data.get(role, IN_MEMORY)
+        return self.title or ("" if path == IN_MEMORY else path)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from gpucopy.report.findings import Findings, Label, Pair
 from gpucopy.report.pictures import Key, encode_pictures
 
 PICTURED_COPIES = 200
-RELATIVES = 3  # copies, and as many duplicates, shown beside an image at risk
+RELATIVES = 2  # copies, and as many duplicates, shown beside an image at risk
 
 
 def render_report(report: Findings) -> str:
