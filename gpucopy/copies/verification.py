@@ -22,7 +22,7 @@ DETAIL = Scale(LUMINANCE_SIDE, Band(0.7, 2.0), window=3.0, places=PLACES)
 # Thumbnails: the mismatch √(1 − r) of a copy, and of a near-duplicate among real images.
 COPY_MISMATCH, NEAR_MISMATCH = 0.15, 0.27
 ALONG_EDGE_MISMATCH = 1.3  # times the structured area: the simpler a picture, the better its look-alikes match
-FITTING_COST = 0.03  # added to the mismatch after an affine fit, which also brings look-alikes closer
+FITTING_COSTS = 0.03, 0.12  # added to both mismatches after an affine fit, which also brings look-alikes closer
 FITTING_AREA = 0.2  # a picture with less structure is a plain shape, which an affine fit can turn into any other
 
 # Large images, as shares of the frame.
@@ -107,16 +107,16 @@ def _correlations(queries: Tensor, sources: Tensor, transforms: Tensor) -> Tenso
 def _grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
     """The grades and mismatches (pairs,), each the better of those before and after the affine fit."""
     grades, mismatches = [], []
-    for transforms, cost, least_area in (shifted, 0.0, 0.0), (fitted, FITTING_COST, FITTING_AREA):
+    for transforms, costs, least_area in (shifted, (0, 0), 0), (fitted, FITTING_COSTS, FITTING_AREA):
         comparison = compare(queries, *warp(sources, transforms, THUMBNAIL.side), THUMBNAIL)
-        mismatch, along_edge = comparison.mismatch.unbind(1)
+        mismatch, along_edge = (comparison.mismatch + queries.new_tensor(costs)).unbind(1)
         area = comparison.structured_area
-        beats_look_alikes = (along_edge + 2 * cost <= ALONG_EDGE_MISMATCH * area) & (area > least_area)
+        beats_look_alikes = (along_edge <= ALONG_EDGE_MISMATCH * area) & (area > least_area)
         is_eligible = beats_look_alikes & (comparison.overlap.mean((1, 2)) >= WHOLE_OVERLAP)
-        is_near = is_eligible & (mismatch + cost <= NEAR_MISMATCH)
-        is_copy = is_eligible & (mismatch + cost <= COPY_MISMATCH) & (comparison.conflict <= STRAY_CONFLICT)
+        is_near = is_eligible & (mismatch <= NEAR_MISMATCH)
+        is_copy = is_eligible & (mismatch <= COPY_MISMATCH) & (comparison.conflict <= STRAY_CONFLICT)
         grades.append(torch.where(is_copy, Grade.WHOLE, is_near * Grade.NEAR_DUPLICATE))
-        mismatches.append(mismatch)
+        mismatches.append(comparison.mismatch[:, 0])
     return torch.maximum(*grades), torch.minimum(*mismatches)
 
 
