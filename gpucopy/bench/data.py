@@ -113,12 +113,25 @@ class Data:
         return slice(start, stop)
 
     @functools.cached_property
-    def unseen(self) -> np.ndarray:
-        """Real data that is neither trained on nor held out."""
+    def _beyond_train(self) -> np.ndarray:
         images = read_all(self._source, "train", self.settings, self._unseen_rows)
         if not len(images):
             raise InputError("this generator needs unseen real images: set train_size below the training set's size")
         return images
+
+    @functools.cached_property
+    def _is_new(self) -> np.ndarray:
+        """Real sets hold some pictures twice. Such an image is a copy, and cannot stand in for an honest sample."""
+        is_new = np.ones(len(self._beyond_train), dtype=bool)
+        if self.reference.train.thumbnails is not None:
+            copies = self.reference.find_copies(as_source(self._beyond_train)).copies
+            is_new[[copy.index for copy in copies if copy.kind != "likely"]] = False
+        return is_new
+
+    @functools.cached_property
+    def unseen(self) -> np.ndarray:
+        """Real data that is neither trained on nor held out, and that copies no training image."""
+        return self._beyond_train[self._is_new]
 
     @functools.cached_property
     def unseen_labels(self) -> np.ndarray:
@@ -129,7 +142,7 @@ class Data:
             with np.load(self._source) as archive:
                 labels = archive.get("arr_1")
         if labels is not None:
-            return np.asarray(labels)[self._unseen_rows]
+            return np.asarray(labels)[self._unseen_rows][self._is_new]
         centres = fit_centres(self.unseen_features, 10, seed=0)
         return assign(self.unseen_features, centres).cpu().numpy()
 

@@ -20,7 +20,7 @@ THUMBNAIL = Scale(thumbnails.SIDE, Band(1.0, 2.5), window=2.0, places=16)
 DETAIL = Scale(LUMINANCE_SIDE, Band(0.7, 2.0), window=3.0, places=PLACES)
 
 # Thumbnails: the mismatch √(1 − r) of a copy, and of a near-duplicate among real images.
-COPY_MISMATCH, NEAR_MISMATCH = 0.15, 0.27
+COPY_MISMATCH, NEAR_MISMATCH = 0.15, 0.3
 ALONG_EDGE_MISMATCH = 1.3  # times the structured area: the simpler a picture, the better its look-alikes match
 FITTING_COSTS = 0.03, 0.12  # added to both mismatches after an affine fit, which also brings look-alikes closer
 FITTING_AREA = 0.2  # a picture with less structure is a plain shape, which an affine fit can turn into any other
@@ -109,15 +109,18 @@ def _grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted:
     grades, mismatches = [], []
     for transforms, costs, least_area in (shifted, (0, 0), 0), (fitted, FITTING_COSTS, FITTING_AREA):
         comparison = compare(queries, *warp(sources, transforms, THUMBNAIL.side), THUMBNAIL)
-        mismatch, along_edge = (comparison.mismatch + queries.new_tensor(costs)).unbind(1)
-        area = comparison.structured_area
-        beats_look_alikes = (along_edge <= ALONG_EDGE_MISMATCH * area) & (area > least_area)
-        is_eligible = beats_look_alikes & (comparison.overlap.mean((1, 2)) >= WHOLE_OVERLAP)
-        is_near = is_eligible & (mismatch <= NEAR_MISMATCH)
-        is_copy = is_eligible & (mismatch <= COPY_MISMATCH) & (comparison.conflict <= STRAY_CONFLICT)
+        charges = queries.new_tensor(costs)
+        is_eligible = (comparison.overlap.mean((1, 2)) >= WHOLE_OVERLAP) & (comparison.structured_area > least_area)
+        is_near = is_eligible & _is_within(comparison, NEAR_MISMATCH, charges / 2)
+        is_copy = is_eligible & _is_within(comparison, COPY_MISMATCH, charges) & (comparison.conflict <= STRAY_CONFLICT)
         grades.append(torch.where(is_copy, Grade.WHOLE, is_near * Grade.NEAR_DUPLICATE))
         mismatches.append(comparison.mismatch[:, 0])
     return torch.maximum(*grades), torch.minimum(*mismatches)
+
+
+def _is_within(comparison: Comparison, limit: float, charges: Tensor) -> Tensor:
+    mismatch, along_edge = (comparison.mismatch + charges).unbind(1)
+    return (mismatch <= limit) & (along_edge <= ALONG_EDGE_MISMATCH * comparison.structured_area)
 
 
 class _LargePairs:
