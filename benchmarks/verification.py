@@ -23,6 +23,8 @@ from gpucopy.stats.calibration import FALSE_DISCOVERIES
 
 OPTIONS = {"progress": False, "cache": False, "audit_train": False}
 HONEST = -1  # in place of a source
+# Two of three shoes before one wall, and one of two prints of a car. These do copy others (model-labelled).
+SHARED_PICTURES = {"510e5062fef4a993", "b3c384a2d1a391c0", "cd40b0e46c9da574"}
 
 
 class Bench:
@@ -90,12 +92,12 @@ def without_duplicates(images, train):
 
 @functools.cache
 def full_cifar(bench):
-    """The reference, and the diffusion samples that it does not flag."""
+    """The reference, and the diffusion samples without the few dozen that redraw one often-repeated car."""
     reference = bench.reference(bench.array("cifar10-train"), bench.array("cifar10-test"), small=True)
     samples = bench.array("edm-cifar10-10k")
     flagged = reference.find_copies(samples).copies
     bench.record("10,000 diffusion samples", len(flagged) <= 10, flagged=[(each.index, each.kind) for each in flagged])
-    return reference, np.delete(samples, [each.index for each in flagged], axis=0)
+    return reference, without_duplicates(samples, bench.array("cifar10-train"))
 
 
 def few_copies(bench):
@@ -211,11 +213,15 @@ def parts(bench):
         bench.record(make.__name__, len(right) >= 100 * goal and iou >= 0.5, **figures)
 
 
+def named_photos(bench):
+    return zip(bench.paths("photos-1000/*.jpg"), bench.read("photos-1000/*.jpg"), strict=True)
+
+
 def published(bench):
     with (bench.folder / "real-copies/pairs.csv").open() as file:
         pairs = list(csv.DictReader(file))
     names = sorted({pair["source"] for pair in pairs})
-    photos = bench.shuffled(bench.read("photos-1000/*.jpg"))
+    photos = bench.shuffled([image for path, image in named_photos(bench) if path.stem not in SHARED_PICTURES])
     train = [image for name in names for image in bench.read(f"real-copies/{name}")] + photos[:700]
     samples = [image for pair in pairs for image in bench.read(f"real-copies/{pair['generated']}")] + photos[850:]
     tally, unrelated = collections.Counter(), []

@@ -1,4 +1,4 @@
-"""What verification adds to a run, and what a page of 5,000 copies costs. python benchmarks/verification_cost.py DATA."""
+"""What verification adds to a run, and what a page of 5,000 copies costs. Its argument is the data folder."""
 
 import shutil
 import sys

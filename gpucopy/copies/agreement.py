@@ -14,11 +14,15 @@ from gpucopy.copies.filters import Band, blur, gradients
 
 # The local correlation at which a place starts to agree, and at which it agrees fully.
 AGREES_FROM, AGREES_FULLY = 0.5, 0.9
+CONFLICTS_BELOW = 0.6
 # Energies are in squared grey levels. Rounding to 8 bits alone leaves about 0.01.
 FLAT = 0.25
 # Unshared texture below the first is always put down to noise or JPEG, and above the second never. That is σ = 20.
 FAINTEST_CONFLICT, LOUDEST_NOISE = 3.0, 16.0
 NOISE_MARGIN = 8.0  # how many times the pair's usual difference a conflict must be
+
+# Two images are one picture only if no more than this share of the frame conflicts, and this much of it overlaps.
+STRAY_CONFLICT, WHOLE_OVERLAP = 0.005, 2 / 3
 
 
 class Scale(NamedTuple):
@@ -52,15 +56,15 @@ class Comparison:
     def conflict(self) -> Tensor:
         """(pairs,): the share of the frame where one image has texture that the other lacks, and noise cannot explain.
 
-        The noise is judged by the median place. So on a clean form, even a faint entry is a conflict.
+        The noise is judged by the quietest third of the places. So on a clean form, a faint entry conflicts.
         """
         correlation = self.correlation
         energy = torch.maximum(self.first, self.second)
         unshared = energy * (1 - correlation.clamp(min=0).square())
         unshared_in_overlap = unshared.masked_fill(self.overlap[:, None] < 0.5, torch.inf)
-        noise = unshared_in_overlap.flatten(2).kthvalue(self.overlap[0].numel() // 3).values
+        noise = unshared_in_overlap.flatten(2).sort().values[:, :, self.overlap[0].numel() // 3]
         threshold = (NOISE_MARGIN * noise).clamp(FAINTEST_CONFLICT, LOUDEST_NOISE)[:, :, None, None]
-        conflicts = (correlation < AGREES_FROM + 0.1) & (energy > threshold)
+        conflicts = (correlation < CONFLICTS_BELOW) & (energy > threshold)
         return conflicts.any(1).float().mean((1, 2))
 
     @property

@@ -13,8 +13,9 @@ from gpucopy.copies.pairs import Grade, Pairs
 from gpucopy.copies.repeats import first_equal_rows
 from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct, nearest
 from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
+from gpucopy.copies.small_pairs import NEAR_MISMATCH
 from gpucopy.copies.thumbnails import centre_window, shifted_distances
-from gpucopy.copies.verification import NEAR_MISMATCH, verify
+from gpucopy.copies.verification import verify
 from gpucopy.hardware import exact_math, tiling
 from gpucopy.randomness import seeded_sample
 from gpucopy.search import Index, Neighbours
