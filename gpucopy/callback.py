@@ -55,6 +55,7 @@ class MemorizationCallback(_Callback):
         every_n_steps: Count optimizer steps instead of epochs.
         report_dir: Save a full report of each evaluation below this folder.
         name: What the logged names start with. Several of these callbacks in one Trainer need one each.
+        options: Those of `evaluate`, such as `value_range`.
     """
 
     def __init__(
@@ -156,11 +157,11 @@ class MemorizationCallback(_Callback):
     def _draw_trial(self, monitor: Monitor, trainer: Any, pl_module: Any) -> list[Batch]:
         """A few samples, so that a wrong shape or value range is an error before the first step."""
         # NaN is the untrained model's fault, not the set-up's. So is overshoot, if the user did state a range.
-        forgiven = NotFiniteError if monitor.reading.value_range == (0, 1) else DivergedError
+        tolerated = NotFiniteError if monitor.reading.value_range == (0, 1) else DivergedError
         sampler = Sampler(monitor, self.sample_batch_size, strict=True)
         try:
             return self._draw(sampler, TRIAL_SAMPLES * distributed.size(), trainer, pl_module)
-        except forgiven:
+        except tolerated:
             return []
 
     def _draw(self, sampler: Sampler, count: int, trainer: Any, pl_module: Any) -> list[Batch]:

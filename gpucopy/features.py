@@ -69,6 +69,7 @@ def check_features(values: Any, role: str, minimum: int = 1) -> Tensor:
 
 
 def as_features(values: Any, role: str, minimum: int) -> Tensor:
+    """float32 or float64 (n, d), with at least `minimum` rows. Unlike `check_features`, it reads no value."""
     try:
         features = as_tensor(values)
     except (TypeError, ValueError) as error:
@@ -96,7 +97,8 @@ def check_finite(features: Tensor, role: str) -> Tensor:
 
 def check_count(count: int, role: str, minimum: int) -> None:
     if count < minimum:
-        raise InputError(f"{role} has too few samples: {count}, where at least {minimum} are needed")
+        items = "samples" if role == "generated" else "images"
+        raise InputError(f"{role} has too few {items}: {count}, where at least {minimum} are needed")
 
 
 def check_dimensions(advice: str = "Embed every set with the same backbone.", /, **dimensions: int) -> None:

@@ -82,7 +82,7 @@ class MemorizationMetric(Metric):
         self._batches.append(self._monitor.embed(raws, own_groups, draws=[]))
 
     def compute(self) -> dict[str, Tensor]:
-        """The figures of `Report.metrics()`, over all samples since the last `reset`. NaN if some were no images."""
+        """The figures of `Report.metrics()`, over all samples since the last `reset`. NaN if the model diverged."""
         return self._evaluate(self._batches)
 
     def forward(self, images: Any, groups: Any = None) -> dict[str, Tensor]:

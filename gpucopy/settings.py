@@ -27,21 +27,23 @@ class Settings:
         input_size: For your own backbone, the side, or the height and width, to resize images to.
         input_channels: 1 if your own backbone takes grey images. By default it gets 3.
         input_mean: For your own backbone, what to subtract from images in [0, 1]: one value, or one for each channel.
-        input_std: What they are then divided by.
+        input_std: For your own backbone, what to divide images by after input_mean is subtracted.
         device: "cpu", "cuda" or "cuda:N". By default CUDA where there is one.
-        precision: Of the backbone. "auto" is the fastest 16-bit form that the hardware has for it, else float32.
+        precision: What the backbone computes in. "auto" is the hardware's fastest 16-bit type, or else float32.
         batch_size: Images per forward pass. By default it suits the device.
-        value_range: Black and white in float images: one pair, or a pair for each role.
+        value_range: The values of black and white in float images. To give each set its own, use a mapping such as
+            {generated: [-1, 1], train: [0, 1]}.
         resize: Resize the real images' shorter side to this, as in training.
-        crop: Then crop their centre to a square of this size, as in training.
+        crop: Crop the real images to a centred square of this size, after any resize, as in training.
         skip_corrupt: Leave out images that cannot be decoded, and list them in the report.
-        cache: Keep features and small pictures of files on disk for later runs.
-        backend: The nearest-neighbour search. All give the same answer.
-        cells: The number of k-means cells for C_T.
-        pca_dim: The dimensions that C_T is computed in.
+        cache: Keep the features and thumbnails of image files on disk, for later runs.
+        backend: How to search for nearest neighbours. Every choice gives the same answer.
+        cells: The number of k-means clusters in which the C_T test compares distances.
+        pca_dim: The number of principal components that the C_T test uses.
         seed: Seeds k-means and every other random choice.
         quality: Add the Fréchet distance, KID, precision, recall, density, coverage and FLD.
-        audit_train: Look for duplicates inside the training set. By default, up to 100,000 images.
+        audit_train: Look for duplicates inside the training set. By default that is done if it has at most 100,000
+            images.
         progress: Show progress bars on a terminal or in a notebook.
         private: Make a report that shows no picture, and no name, path or caption of any image.
         run_name: The heading of the report's page. By default it is the samples' path.

@@ -40,6 +40,13 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def check_writable(folder: Path, destination: PathLike) -> None:
+    """Raise unless `folder` can be written to, or made. `destination` is what the user asked for, for the message."""
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"{destination} cannot be written: {existing} is not a writable folder")
+
+
 def write_files(folder: PathLike, texts: dict[str, str]) -> None:
     """Write every text in full before any file is replaced."""
     with ExitStack() as stack:
@@ -60,11 +67,11 @@ def to_csv(columns: list[str], rows: Iterable[Mapping[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    writer.writerows([_as_plain_text(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
 
 
-def _inert(cell: Any) -> Any:
+def _as_plain_text(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 

@@ -123,7 +123,7 @@ def test_train_and_unseen_images_do_not_overlap(form):
 
 
 def compare(folder, *options, metrics="frechet_distance, kernel_distance, precision_recall, ct", second="second.npy"):
-    """Two ready sets of features, of which the second is shifted. Returns benchmark.json."""
+    """Two saved sets of features, of which the second is shifted. Returns benchmark.json."""
     rng = np.random.default_rng(0)
     for name, count, shift in ("train", 300, 0), ("heldout", 150, 0), ("first", 200, 0), ("second", 200, 1):
         np.save(folder / f"{name}.npy", rng.standard_normal((count, 6)) + shift)

@@ -91,7 +91,7 @@ def test_broken_checkpoints_do_not_lose_the_rest(run):
     torch.save({"state_dict": weights(0.4), "args": Namespace(rate=1)}, "run/5.pt")
     status, rows = run(*MODEL)
     assert (status, [row["copy_rate"] for row in rows]) == (2, [None, None, None, 0.3, None])
-    assert "allow_pickle" in rows[0]["error"]
+    assert "--allow-pickle" in rows[0]["error"]
     assert "Unexpected: other" in rows[1]["error"]
     assert not Path("sprung").exists()
     assert run(*MODEL, "--allow-pickle")[1][4]["copy_rate"] == 0.4
@@ -116,7 +116,7 @@ def test_resumes_and_notices_changes(run, monkeypatch):
     assert loaded[3:] == ["1.pt", "1.pt", "2.pt"]
 
 
-def test_a_rank_that_loses_step_stops_the_sweep_with_an_error(run, monkeypatch, capsys):
+def test_a_rank_that_fails_in_shared_work_stops_the_sweep_with_an_error(run, monkeypatch, capsys):
     def fail(*_):
         monkeypatch.setattr(sweep.distributed, "size", lambda: 2)
         raise RuntimeError("out of memory")
@@ -125,7 +125,7 @@ def test_a_rank_that_loses_step_stops_the_sweep_with_an_error(run, monkeypatch, 
     for step in 1, 2:
         np.save(f"run/{step}.npy", FRESH[:100])
     assert run()[0] == 2
-    assert "has lost step with the others: out of memory" in capsys.readouterr().err
+    assert "failed in work that all ranks share, so the job must stop: out of memory" in capsys.readouterr().err
 
 
 class Configured(pl.LightningModule):
@@ -252,7 +252,7 @@ def test_a_release_check_that_means_nothing_exits_with_2(run, capsys):
     np.save("run/1.npy", FRESH[:12])
     np.save("run/2.npy", torch.zeros(12, 3, 32, 32))
     assert (run()[0], run("--fail-above=0.5")[0]) == (0, 2)
-    assert "means nothing for 2.npy" in capsys.readouterr().err
+    assert "cannot judge 2.npy" in capsys.readouterr().err
     assert "The check is incomplete" in Path("gpucopy-checkpoints/index.html").read_text()
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gpucopy.cli import main
+from gpucopy.cli.options import help_text
 from gpucopy.cli.parser import parse
 from tests.images import scenes, write_folder
 
@@ -133,6 +134,20 @@ def test_help_imports_no_torch():
         "--generated"
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_help_shows_spellings_that_parse():
+    text = " ".join(help_text("benchmark").split())
+    mapping, metrics = "{generated: [-1, 1], train: [0, 1]}", "[copy_rate, ct, frechet_distance, precision_recall]"
+    assert "--no-cache turns it off" in text
+    assert mapping in text
+    assert metrics in text
+    _, options = parse(
+        ["benchmark", "--config", "planted", "--no-cache", "--value-range", mapping, "--metrics", metrics]
+    )
+    assert options["cache"] is False
+    assert options["value_range"] == {"generated": (-1, 1), "train": (0, 1)}
+    assert options["metrics"] == ["copy_rate", "ct", "frechet_distance", "precision_recall"]
 
 
 def test_demo_finds_its_planted_copies():

@@ -1,6 +1,6 @@
 """Applies the x86 int16 kernels to a float32 DINOv2 from outside, by swapping its modules.
 
-Activations stay float32. Moved off the CPU, or if the kernels are switched off, each module runs its plain twin.
+Activations stay float32. Moved off the CPU, or if the kernels are switched off, each module runs in plain torch.
 """
 
 import dataclasses

@@ -74,8 +74,8 @@ def planted(
     """
     pool = data.remember(among, lambda: read_all(among, "generated", data.settings)) if among else data.unseen
     copied = rng.choice(len(data.train), sources, replace=False).tolist() if sources else None
-    honest = _altered(_pick(pool, count, rng), others, rng)
-    mixed = planting.plant(honest, data.train, share, distortion, rng, copied)
+    not_copies = _altered(_pick(pool, count, rng), others, rng)
+    mixed = planting.plant(not_copies, data.train, share, distortion, rng, copied)
     return Draw(mixed.images, mixed.sources)
 
 

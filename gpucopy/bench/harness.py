@@ -30,11 +30,11 @@ DRAWING, RESAMPLING = 1, 2
 
 @dataclass(frozen=True)
 class Case:
-    """One generator at one point of its sweep. It has either a `function` that draws samples, or ready `samples`."""
+    """One generator at one point of its sweep. It has either a `function` that draws samples, or saved `samples`."""
 
     name: str
     point: dict[str, Any]
-    count: int | None  # samples in a draw; None for all of a ready set
+    count: int | None  # samples in a draw; None for all of a saved set
     function: Callable[..., Any] | None = None
     arguments: dict[str, Any] | None = None
     samples: Any = None
@@ -71,11 +71,11 @@ def measure_case(case: Case, data: Data, study: Study, outcome: Outcome) -> None
             _record(Trial(data, draw, data.reference.embed(as_source(draw.samples)), seed), study.metrics, outcome)
         return
 
-    # A ready set gives few independent draws, often only one, so the jackknife supplies the spread.
-    ready = data.reference.embed(case.samples)
-    outcome.ready_size = len(ready)
+    # A saved set gives few independent draws, often only one, so the jackknife supplies the spread.
+    saved = data.reference.embed(case.samples)
+    outcome.saved_size = len(saved)
     rng = np.random.default_rng([data.settings.seed, 0, RESAMPLING])
-    draws = disjoint_draws(ready, case.count, study.seeds, rng)
+    draws = disjoint_draws(saved, case.count, study.seeds, rng)
     for seed, samples in enumerate(draws):
         _record(Trial(data, Draw(samples), samples, seed), study.metrics, outcome)
     outcome.jackknifed = [
@@ -122,9 +122,9 @@ def _cases(entry: dict[str, Any], study: Study, settings: Settings) -> Iterator[
         check_choice("a generator's key", key, ("name", "samples", "kind", "args", "sweep"))
     if ("samples" in entry) == ("kind" in entry):
         raise InputError(f"a generator needs either samples or a kind: {entry}")
-    is_ready = "samples" in entry
-    name = str(entry.get("name", entry["samples" if is_ready else "kind"]))
-    if is_ready:
+    is_saved = "samples" in entry
+    name = str(entry.get("name", entry["samples" if is_saved else "kind"]))
+    if is_saved:
         open_role(entry["samples"], "generated", settings)
 
     sweep = entry.get("sweep", {})
@@ -134,9 +134,9 @@ def _cases(entry: dict[str, Any], study: Study, settings: Settings) -> Iterator[
         count = arguments.pop("num_samples", study.num_samples)
         if count is not None:
             check_whole(f"num_samples of the generator {name}", count)
-        if is_ready:
+        if is_saved:
             if arguments:
-                raise InputError(f"the generator {name} is a ready set, whose only argument is num_samples")
+                raise InputError(f"the generator {name} is a saved set, whose only argument is num_samples")
             yield Case(name, point, count, samples=entry["samples"])
             continue
         function = _generator_function(entry["kind"])

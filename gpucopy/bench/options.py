@@ -14,16 +14,17 @@ class Study:
         title: The page's heading.
         train: Any source that evaluate takes, or "moons:NOISE", or "tiles:SIDE" for the demo's photographs.
         heldout: Real data that no generator sees. Built-in data brings its own.
-        train_size: Train on the first so many. The rest serve as unseen real images.
-        unseen_size: Use only so many of those.
-        heldout_size: Use the first so many held-out images.
-        num_samples: Samples in a draw, unless a generator sets its own. By default 1,000, or all of a ready set.
-        seeds: Draws from each generator. A ready set gives fewer if it runs out of samples.
-        generators: Each has a name, and samples or a kind with args and a sweep. See docs/benchmarking.md.
+        train_size: Take only the first N images of train as the training set. The rest serve as unseen real images.
+        unseen_size: Use at most N of those unseen images.
+        heldout_size: Use only the first N held-out images.
+        num_samples: The samples in one draw, unless a generator sets its own number. By default it is 1,000, or all of
+            a saved set of samples.
+        seeds: The number of draws from each generator. A saved set gives fewer if it runs out of samples.
+        generators: The generators to compare, usually given in a --config file. See docs/benchmarking.md.
         metrics: The metrics to compute.
         plots: The values to plot. By default all.
         mark_maximum: Mark the point of each sweep at which this value is largest.
-        when_quick: Values that replace these under --quick.
+        when_quick: Options that override the others when --quick is given.
     """
 
     title: str = "Benchmark"

@@ -38,6 +38,7 @@ def _crop(percent: float) -> Distortion:
     return zoom
 
 
+# For each kind, a function from its strength to the distortion.
 _KINDS: dict[str, Callable[[float], Distortion]] = {
     "exact": lambda _: lambda image, _: image,
     "noise": _noise,
@@ -54,7 +55,7 @@ _KINDS: dict[str, Callable[[float], Distortion]] = {
 
 
 def distort(images: Any, distortion: str, rng: np.random.Generator) -> list[np.ndarray]:
-    """Alter uint8 images by a kind and its strength, such as "noise 12". Several, joined by commas, take turns."""
+    """Alter uint8 images by a kind and its strength, such as "noise 12". Several, joined by commas, alternate."""
     alterations = []
     for kind, _, strength in (each.strip().partition(" ") for each in distortion.split(",")):
         check_choice("a distortion", kind, tuple(_KINDS))
@@ -73,7 +74,8 @@ def plant(
 ) -> Planted:
     """Replace `share` of `base` with altered training images: distinct ones, or repeats of those in `among`."""
     # Whole permutations, so that under one seed a larger share holds the copies of a smaller one.
-    slots, order = rng.permutation(len(base))[: round(share * len(base))], rng.permutation(len(train))
+    slots = rng.permutation(len(base))[: round(share * len(base))]
+    order = rng.permutation(len(train))
     sources = np.full(len(base), -1)
     sources[slots] = np.resize(among or order, len(slots))
     copies = distort((train[source] for source in sources[slots]), distortion, rng)

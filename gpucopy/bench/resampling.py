@@ -1,4 +1,4 @@
-"""Draws from a ready set of samples. None repeats a sample, since a repeat looks like a loss of diversity."""
+"""Draws from a saved set of samples. None repeats a sample, since a repeat looks like a loss of diversity."""
 
 import dataclasses
 from collections.abc import Iterator

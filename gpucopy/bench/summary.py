@@ -35,7 +35,7 @@ class Outcome:
     point: dict[str, Any]
     measurements: list[Measurement] = field(default_factory=list)
     draw_sizes: list[int] = field(default_factory=list)
-    ready_size: int | None = None  # for a ready set of samples: how many it holds
+    saved_size: int | None = None  # for a saved set of samples: how many it holds
     jackknifed: list[dict[str, float]] = field(default_factory=list)  # the first draw's values without each group
 
 
@@ -86,8 +86,8 @@ def summarise(outcomes: list[Outcome]) -> Summary:
         if not outcome.point:
             for later in means[number + 1 :]:
                 differences += [_difference(later[name], base) for name, base in means[number].items() if name in later]
-        if outcome.ready_size and outcome.ready_size > (used := sum(outcome.draw_sizes)):
-            notes.append(f"{outcome.generator}: {used:,} of its {outcome.ready_size:,} samples were used, at random.")
+        if outcome.saved_size and outcome.saved_size > (used := sum(outcome.draw_sizes)):
+            notes.append(f"{outcome.generator}: {used:,} of its {outcome.saved_size:,} samples were used, at random.")
 
     sizes = {size for outcome in outcomes if not outcome.point for size in outcome.draw_sizes}
     if len(sizes) > 1:

@@ -56,7 +56,8 @@ def read_file(path: Path, allow_pickle: bool) -> Any:
         return torch.load(path, "cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{path.name} is damaged, or holds pickled objects, which can run code. If you trust it, set allow_pickle."
+            f"{path.name} is damaged, or holds pickled objects, which can run code. If you trust it, give "
+            "--allow-pickle."
         ) from error
 
 

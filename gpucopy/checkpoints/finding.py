@@ -37,7 +37,7 @@ def stamp(location: str) -> str:
 
 
 def find_checkpoints(runs: list[str], options: ModelOptions, out: Path) -> list[Checkpoint]:
-    """With a model class, files of weights; without one, diffusers' checkpoints or a set of ready samples for each."""
+    """With a model class, files of weights; without one, diffusers' checkpoints or a set of saved samples for each."""
     if options.pipeline:
         _check_pipeline(options.pipeline)
     if len(runs) > 1:  # a shell's pattern may have caught the optimiser's files too
@@ -48,11 +48,11 @@ def find_checkpoints(runs: list[str], options: ModelOptions, out: Path) -> list[
         if not within:
             raise InputError(
                 f"found no checkpoints in {run}. Files of weights need the model's class as --model, or, if they are "
-                "LoRA adapters, their base as --pipeline. Ready samples need a folder or archive for each checkpoint. "
+                "LoRA adapters, their base as --pipeline. Saved samples need a folder or archive for each checkpoint. "
                 "For one set of samples, use gpucopy evaluate."
             )
         found += [each._replace(name=each.location) for each in within] if len(runs) > 1 else within
-    found = _with_guessed_steps(_without_twins(found, options.ema), runs)
+    found = _with_guessed_steps(_one_file_per_step(found, options.ema), runs)
     # One without a step, such as last.pt or a finished pipeline, comes at the end.
     return sorted(found, key=lambda each: (each.step is None, each.step or 0, natural_order(each.name)))
 
@@ -138,15 +138,15 @@ def _sample_sets(run: Path) -> list[Checkpoint]:
     return [Checkpoint(entry.name, str(entry), "samples", labelled_step(entry.name)) for entry in sets]
 
 
-def _without_twins(found: list[Checkpoint], ema: bool) -> list[Checkpoint]:
+def _one_file_per_step(found: list[Checkpoint], ema: bool) -> list[Checkpoint]:
     """Some trainers write two files for each step, such as ema_0.9999_100.pt and model100.pt. Keep the wanted kind."""
     is_wanted = {each: each.kind == "samples" or is_averaged(Path(each.location).name) == ema for each in found}
-    wanted_keys = {_twin_key(each) for each in found if is_wanted[each]}
-    return [each for each in found if is_wanted[each] or _twin_key(each) not in wanted_keys]
+    wanted_keys = {_step_key(each) for each in found if is_wanted[each]}
+    return [each for each in found if is_wanted[each] or _step_key(each) not in wanted_keys]
 
 
-def _twin_key(checkpoint: Checkpoint) -> tuple[object, ...]:
-    """Twins lie in one folder, and have the same numbers and words in their names, apart from "ema" and "model"."""
+def _step_key(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """Equal for two files of one step: in one folder, and named alike apart from the words "ema" and "model"."""
     path = Path(checkpoint.location)
     words = [word for word in without_averaged(path.name) if word.isalpha() and word != "model"]
     return (path.parent, *words, *numbers_in(path.name))

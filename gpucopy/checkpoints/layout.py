@@ -73,7 +73,7 @@ def read_parts(path: Path, component_names: Collection[str], options: ModelOptio
     if unknown:
         raise InputError(
             f"it holds weights in {', '.join(unknown)}, which fit nothing in the pipeline. Load them in a class of "
-            "your own, given as --model, or evaluate ready samples."
+            "your own, given as --model, or evaluate saved samples."
         )
 
     if not (components or lora):

@@ -12,20 +12,21 @@ class ModelOptions:
     """How to load and sample each checkpoint.
 
     Args:
-        model: The import path of the model's class. Leave it out for diffusers folders and ready samples.
-        model_args: Its arguments, over those that a Lightning checkpoint saved.
-        sample: The model's method that takes n, or the import path of a function of (model, n).
-        sample_args: Further arguments for it, or for a diffusers pipeline.
+        model: The import path of the model's class. Leave it out for diffusers folders and saved samples.
+        model_args: Arguments for the model's class. They override those that a Lightning checkpoint saved.
+        sample: What draws n images: the name of a method of the model that takes n, or the import path of a function
+            of (model, n).
+        sample_args: Further arguments for that method or function, or for a diffusers pipeline.
         prompts: A .txt, .csv or .jsonl file of prompts or class numbers, or images that have captions. A
             text-to-image pipeline takes the training images' captions by default.
-        classes: Give a class-conditional model each of this many labels in turn. A pipeline knows its own number.
+        classes: Sample a class-conditional model with the classes 0 to N - 1. A pipeline needs no such number.
         num_samples: Samples per checkpoint.
         sample_batch_size: The most samples to ask for in one call. By default all, or 64 from a pipeline.
             It halves whenever the GPU runs out of memory.
-        ema: Use averaged weights where a checkpoint has them.
+        ema: Use the averaged (EMA) weights where a checkpoint has them.
         state_key: The checkpoint's entry that holds the weights. Join the names of nested entries with dots.
         pipeline: The diffusers pipeline that was fine-tuned: a folder, or a name on the Hugging Face hub.
-        pipeline_dtype: What a pipeline samples in. "auto" is half precision on a GPU, and float32 on a CPU.
+        pipeline_dtype: The precision of a pipeline. "auto" is half precision on a GPU, and float32 on a CPU.
         allow_pickle: Load checkpoints that hold pickled objects. They can run any code.
     """
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gpucopy.checkpoints import adapters, files, layout
 from gpucopy.checkpoints.options import ModelOptions
-from gpucopy.checkpoints.weights import load_weights, some
+from gpucopy.checkpoints.weights import first_few, load_weights
 from gpucopy.errors import InputError, import_extra
 from gpucopy.hardware import network_dtype
 from gpucopy.monitor.batches import to_pixels
@@ -69,7 +69,7 @@ class PipelineLoader:
             return folder.name
         network, loading = from_pretrained(folder, dtype=self._dtype, output_loading_info=True)
         if wrong_keys := [*loading["missing_keys"], *loading["unexpected_keys"]]:
-            raise InputError(f"the keys in {folder.name} do not match its configuration: {some(wrong_keys)}")
+            raise InputError(f"the keys in {folder.name} do not match its configuration: {first_few(wrong_keys)}")
         self._replace(name, network)
         return folder.name
 

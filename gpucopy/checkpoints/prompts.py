@@ -17,7 +17,7 @@ from gpucopy.monitor.sampling import Sample, bind_sample
 from gpucopy.randomness import seeded_sample
 from gpucopy.sources.label_files import CAPTION_COLUMNS, CLASS_COLUMNS, LABEL_SUFFIXES, read_entries
 from gpucopy.sources.labels import image_captions
-from gpucopy.sources.opening import open_source
+from gpucopy.sources.opening import PREFIXES, open_source
 
 # The names under which a pipeline or a user's function may take them.
 TEXT_ARGUMENTS, CLASS_ARGUMENTS = ("prompt", "prompts"), ("class_labels", "labels", "y")
@@ -68,6 +68,7 @@ class Prompts:
         return [str(each) for each in (value if isinstance(value, list) else [value])]
 
     def stamp(self) -> str:
+        """Text that changes whenever the prompts or classes do."""
         return repr([self._given, self._given_classes, self._captions])
 
     def plan(self, model: Any, device: torch.device) -> Plan:
@@ -106,7 +107,10 @@ class Prompts:
 
         if self._calls_pipeline and text_argument:
             if not self._captions:
-                raise InputError(f"it needs --prompts. The training set has none to offer: {self._why_no_captions}")
+                raise InputError(
+                    "it needs --prompts, such as a text file with one prompt on each line, because no captions could "
+                    f"be read for the training images ({self._why_no_captions})"
+                )
             return text_argument, self._captions
         if self._calls_pipeline and class_argument and (count := _class_count(model)):
             return class_argument, range(count)
@@ -118,7 +122,8 @@ class Prompts:
 
 def _read_prompts(location: str, columns: Sequence[str]) -> list[str]:
     path = Path(location).expanduser()
-    if path.suffix.lower() in LABEL_SUFFIXES and not path.is_dir() and not location.startswith(("hf:", "torchvision:")):
+    is_named_data_set = location.startswith(tuple(PREFIXES))
+    if path.suffix.lower() in LABEL_SUFFIXES and not path.is_dir() and not is_named_data_set:
         return [entry.label for entry in read_entries(path, columns) if entry.label]
     return image_captions(open_source(location, "prompts"))
 

@@ -30,7 +30,7 @@ PRIVATE_ERROR = "the reason was printed, and is left out of a private table"
 RECORD_FILE = "audit.json"  # written last, beside each report
 
 
-class LostStepError(GpucopyError):
+class SharedWorkError(GpucopyError):
     """One rank failed in the middle of shared work, so the job cannot go on to the next checkpoint."""
 
 
@@ -53,7 +53,7 @@ class Sweep:
         self._sampler = Sampler(monitor, batch_size, strict=True, progress=monitor.settings.progress)
         shared_inputs = [__version__, _digest(self._reference), monitor.settings, options, distributed.size()]
         self._shared_inputs = text_digest(f"{shared_inputs}{prompts.stamp()}")
-        self._told_notes: set[str] = set()
+        self._told_remarks: set[str] = set()  # each is printed once for the whole run
 
     def run(self, checkpoints: list[Checkpoint], tell: Callable[[str], None]) -> list[table.Row]:
         rows: list[table.Row] = []
@@ -78,7 +78,7 @@ class Sweep:
         row, folder = table.empty_row(checkpoint), self._out / _folder_name(checkpoint)
         try:
             report, record = self._audit(checkpoint, folder)
-        except LostStepError:
+        except SharedWorkError:
             raise
         except Exception as error:  # the user's own model code runs here; one failure must not lose the rest
             reason = str(error) if isinstance(error, GpucopyError) else brief(error)
@@ -89,10 +89,12 @@ class Sweep:
         samples = report.counts["generated"]
         copies = f"{len(report.copies):,} of {samples:,} samples are copies ({percent(report.copy_rate)})"
         tell(f"{checkpoint.name} ({record.weights}): {report.verdict}; {copies}")
-        for note in *report.problems, *record.notes, *report.notes:
-            if note not in self._told_notes:
-                self._told_notes.add(note)
-                tell(f"  Note: {note}")
+        remarks = [f"  Problem: {problem}" for problem in report.problems]
+        remarks += [f"  Note: {note}" for note in (*record.notes, *report.notes)]
+        for remark in remarks:
+            if remark not in self._told_remarks:
+                self._told_remarks.add(remark)
+                tell(remark)
         row |= table.report_columns(report, record.notes)
         return row | {"weights": record.weights, "report": f"{folder.name}/report.html"}
 
@@ -106,9 +108,10 @@ class Sweep:
             return Report.load(folder), earlier
 
         report, weights, notes = self._evaluate(checkpoint)
-        record, writes = Record(inputs, weights, notes), distributed.rank() == 0
+        record = Record(inputs, weights, notes)
+        is_writer = distributed.rank() == 0  # asked here, since every process is rank 0 inside `failing_together`
         with distributed.failing_together():
-            if writes:
+            if is_writer:
                 (folder / RECORD_FILE).unlink(missing_ok=True)
                 report.save(folder)
                 write_files(folder, {RECORD_FILE: to_json(record._asdict())})
@@ -125,25 +128,28 @@ class Sweep:
         if checkpoint.kind == "samples":
             if self._options.prompts or self._options.classes:
                 raise InputError("its samples are drawn already, so --prompts and --classes do not apply")
-            with _stopping_if_out_of_step():
-                return self._reference.evaluate(checkpoint.location), "ready samples", []
+            with _stopping_all_ranks_on_error():
+                return self._reference.evaluate(checkpoint.location), "saved samples", []
         with distributed.failing_together():
             model, weights = load_model(checkpoint, self._options, self._reference.device, self._pipelines)
             plan = self._prompts.plan(model, self._reference.device)
         batches = self._sampler.draw(model, plan.sample, self._options.num_samples, plan.groups)
         notes = [plan.note] if plan.note else []
         del model, plan  # frees the GPU's memory for the search
-        with _stopping_if_out_of_step():
+        with _stopping_all_ranks_on_error():
             return self._monitor.evaluate(batches, f"{checkpoint.name} ({weights})"), weights, notes
 
 
 @contextmanager
-def _stopping_if_out_of_step() -> Iterator[None]:
+def _stopping_all_ranks_on_error() -> Iterator[None]:
+    """Surrounds collectives. After an error in one rank, the others may be waiting in one, and cannot be told."""
     try:
         yield
     except RuntimeError as error:  # such as one GPU running out of memory in a shared search
         if distributed.size() > 1:
-            raise LostStepError(f"rank {distributed.rank()} has lost step with the others: {brief(error)}") from error
+            raise SharedWorkError(
+                f"rank {distributed.rank()} failed in work that all ranks share, so the job must stop: {brief(error)}"
+            ) from error
         raise
 
 

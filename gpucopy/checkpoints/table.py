@@ -19,6 +19,8 @@ Row = dict[str, Any]
 
 
 class Landmarks(NamedTuple):
+    """The rows at which a run starts to copy."""
+
     first_copy: Row | None
     first_verified_copy: Row | None
     last_before_copying: Row | None  # of those that were evaluated without a problem

@@ -39,11 +39,12 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], options: ModelOptio
 
 
 def _load_named(model: nn.Module, entries: Entries, state_key: str, ema: bool) -> str:
+    """Load the entry that --state-key names."""
     path = state_key if below(entries, state_key) else state_key.replace("/", ".")
     named = below(entries, path)
     if not named:
         top_level = dict.fromkeys(name.partition(".")[0] for name in entries)
-        raise InputError(f"it has no entry {state_key!r} that holds weights; it has {some(top_level)}")
+        raise InputError(f"it has no entry {state_key!r} that holds weights; it has {first_few(top_level)}")
     try:
         return f"{state_key}, {_load(model, named, ema)}".removesuffix(", as saved")
     except KeysError:
@@ -56,10 +57,18 @@ def _load_named(model: nn.Module, entries: Entries, state_key: str, ema: bool) -
     return state_key
 
 
-def _load(model: nn.Module, entries: Entries, ema: bool) -> str:
+def _match_averages(model: nn.Module, entries: Entries) -> dict[str, dict[str, Match] | None]:
+    """For each group of averaged entries, by its path: the sets of weights in it, or None if it fits nothing."""
     groups = averaged_groups(entries)
-    matcher = AverageMatcher(model) if groups else None
-    results = {path: matcher.match(path, group) for path, group in groups.items()} if matcher else {}
+    if not groups:
+        return {}
+    matcher = AverageMatcher(model)
+    return {path: matcher.match(path, group) for path, group in groups.items()}
+
+
+def _load(model: nn.Module, entries: Entries, ema: bool) -> str:
+    """Load averaged weights that cover the whole model. Otherwise load the trained ones, and any average over them."""
+    results = _match_averages(model, entries)
     matches = {path: match for result in results.values() for path, match in (result or {}).items()}
     averaged = merge_matches(matches, entries) if ema else {}
     if averaged and averaged.keys() >= model.state_dict().keys():
@@ -72,7 +81,7 @@ def _load(model: nn.Module, entries: Entries, ema: bool) -> str:
     unmatched = [path for path, result in results.items() if result is None and path not in own_groups]
     if ema and unmatched:
         raise InputError(
-            f"its averaged weights in {some(unmatched)} cannot be matched to the model. Name the right entry with "
+            f"its averaged weights in {first_few(unmatched)} cannot be matched to the model. Name the right entry with "
             "--state-key, or audit the trained weights with --ema false."
         )
     if averaged:
@@ -106,7 +115,8 @@ def _load_trained(model: nn.Module, entries: Entries) -> tuple[str, dict[str, st
     if len(missing) == len(keys) > 0 or (is_strict and (missing or unexpected)):
         hint = " It seems to hold only averaged weights." if found and all(map(is_averaged, found)) else ""
         raise KeysError(
-            f"its keys do not match the model's. Missing: {some(missing)}. Unexpected: {some(unexpected)}.{hint}"
+            f"its keys do not match the model's. Missing: {first_few(missing)}. "
+            f"Unexpected: {first_few(unexpected)}.{hint}"
         )
     own_keys = {prefix + name: keys[name] for name in found if name in keys}
     _overwrite(model, entries, {key: path for path, key in own_keys.items()})
@@ -131,12 +141,12 @@ def _trained_prefix(entries: Entries, keys: Mapping[str, str]) -> str:
             best = inside
             break
     if len(best) > 1:
-        names = some(prefix.rstrip(".") for prefix in best)
+        names = first_few(prefix.rstrip(".") for prefix in best)
         raise InputError(f"it holds several sets of weights that fit the model: {names}. Choose one with --state-key.")
     return best[0] if best else ""
 
 
-def some(names: Iterable[str]) -> str:
+def first_few(names: Iterable[str]) -> str:
     """The first few names, for a message."""
     every = list(names)
     more = f" and {len(every) - 4} more" if len(every) > 4 else ""

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from gpucopy import distributed
-from gpucopy.cli.common import Options, say, take, writable
+from gpucopy.cli.common import Options, from_options, say, writable
 from gpucopy.embedding import cache as feature_cache
 from gpucopy.embedding.pipeline import embed_set
 from gpucopy.errors import InputError
@@ -17,7 +17,7 @@ def embed(options: Options) -> int:
         raise InputError(f"--out must end in .safetensors, not {out!r}")
     if out:
         writable(str(Path(out).expanduser().parent))
-    embedded = embed_set(options["images"], options["backbone"], take(Settings, options))
+    embedded = embed_set(options["images"], options["backbone"], from_options(Settings, options))
     if out and distributed.rank() == 0:
         embedded.save(out)
     skipped = f", and skipped {len(embedded.skipped):,}" if embedded.skipped else ""

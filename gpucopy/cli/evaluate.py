@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import gpucopy
 from gpucopy import distributed
-from gpucopy.cli.common import Options, release_check, say, take, writable
+from gpucopy.cli.common import Options, from_options, release_check, say, writable
 from gpucopy.errors import InputError
 from gpucopy.report.duplicates import Duplicates
 from gpucopy.report.result import Report
@@ -27,7 +27,8 @@ def evaluate(options: Options) -> int:
     say(f"Open {out / 'report.html'} to see the pairs.")
 
     if report.problems and (export or options["fail_above"] is not None):
-        raise InputError(f"the check means nothing as it was set up. {report.problems[0]}")
+        refusal = "--write-clean wrote nothing" if export else "--fail-above cannot judge these samples"
+        raise InputError(f"{refusal}, because the result cannot be trusted. {report.problems[0]}")
     if export:
         _write(export, [sample.index for sample in report.samples if not sample.is_copy])
     return release_check(report.copy_rate, options["fail_above"])
@@ -49,14 +50,14 @@ def duplicates(options: Options) -> int:
     images = export.source if export else options["images"]
     found = gpucopy.find_duplicates(images, heldout=options["heldout"], **_settings(options))
     _print_and_save(found, out, options)
-    say(f"Open {out / 'duplicates.html'} to see them.")
+    say(f"Open {out / 'duplicates.html'} to see the clusters and the leaks.")
     if export:
         _write(export, list(found.kept))
     return 0
 
 
 def _settings(options: Options) -> dict[str, Any]:
-    return {"backbone": options["backbone"]} | vars(take(Settings, options))
+    return {"backbone": options["backbone"]} | vars(from_options(Settings, options))
 
 
 def _print_and_save(result: Result, out: Path, options: Options) -> None:
@@ -74,7 +75,7 @@ def _prepare_export(options: Options, images: Any, other_inputs: list[Any], role
         return None
     export = Export(images, options["write_clean"], [each for each in other_inputs if each is not None], role)
     if Path(options["out"]).expanduser().resolve().is_relative_to(export.destination.resolve()):
-        raise InputError("--write-clean needs a place of its own, which does not hold --out")
+        raise InputError("--out lies inside --write-clean. Give --write-clean a place of its own.")
     return export
 
 

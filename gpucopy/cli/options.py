@@ -14,7 +14,18 @@ from gpucopy.checkpoints.options import ModelOptions
 from gpucopy.settings import DEFAULT_BACKBONE, Settings
 
 Paths = list[str] | str
-WIDTH, INDENT = 100, 28
+WIDTH, INDENT = 100, 28  # of the help, in characters
+
+# What stands for an option's value in the help: by the option's name, or else by its type.
+_PATH_OPTIONS = ("generated", "train", "heldout", "out", "write_clean", "weights", "prompts")
+_PLACEHOLDERS: dict[Any, str] = {
+    int: "N",
+    float: "X",
+    ClosedUnitInterval: "RATE",
+    tuple: "LOW HIGH",
+    list: "[A,B,...]",
+    dict: "YAML",
+}
 
 
 class Option(NamedTuple):
@@ -84,7 +95,9 @@ def _out(command: str) -> Option:
 _SOURCE = "A folder, a pattern, or an .npz, .npy, .zip, .tar or .parquet file; see docs/data.md."
 _CONFIG = Option("config", str, "A YAML file of these options, or the name of a preset.")
 _IMAGES = Option("images", str, _SOURCE, is_required=True, is_positional=True)
-_HELDOUT = Option("heldout", Paths | None, "Real images that the model never saw. C_T needs them.")
+_HELDOUT = Option(
+    "heldout", Paths | None, "Real images that the model never saw. Optional: the C_T test of overfitting needs them."
+)
 _REAL = [Option("train", Paths, f"All the training images. {_SOURCE}", is_required=True), _HELDOUT]
 _FAIL_ABOVE = Option(
     "fail_above",
@@ -110,8 +123,9 @@ COMMANDS = {
             Option(
                 "groups",
                 str | None,
-                "Give each class or prompt its own rate. The labels come from folders, dataset, captions, the first "
-                "of those that exists (auto), or a .txt, .csv or .jsonl file.",
+                "Give each class or prompt its own copy rate. The value says where the samples' labels are: "
+                '"folders", "dataset", "captions", "auto" to try those three, or the path of a .txt, .csv or .jsonl '
+                "file.",
             ),
             Option("write_clean", str | None, "Write the samples that are not copies to this new folder or archive."),
             *_SHARED,
@@ -120,7 +134,13 @@ COMMANDS = {
     "checkpoints": Command(
         "Sample and evaluate one checkpoint, or all of a run's.",
         [
-            Option("run", list[str], "Checkpoints, a folder of them, or a diffusers pipeline.", None, True, True),
+            Option(
+                "run",
+                list[str],
+                "Checkpoints, a folder of them, a diffusers pipeline, or a folder of saved samples for each step.",
+                is_required=True,
+                is_positional=True,
+            ),
             *_REAL,
             _out("checkpoints"),
             _FAIL_ABOVE,
@@ -131,10 +151,10 @@ COMMANDS = {
         ],
     ),
     "duplicates": Command(
-        "Find the duplicates in a set of images, and its leaks into a held-out set.",
+        "Find the duplicates in a set of images, and the held-out images that also occur in it.",
         [
             _IMAGES,
-            _HELDOUT._replace(help="Also list the images of this set that occur among IMAGES."),
+            _HELDOUT._replace(help="A test or validation set. Its images that also occur among IMAGES are listed."),
             _out("duplicates"),
             Option("write_clean", str | None, "Write the set without its duplicates to this new folder or archive."),
             *_SHARED,
@@ -142,11 +162,16 @@ COMMANDS = {
     ),
     "benchmark": Command(
         "Compare generators by the copy metrics, FID, precision and recall.",
-        [*_fields_of(Study), _out("benchmark"), Option("quick", bool, "Run the small size.", False), *_SHARED],
+        [
+            *_fields_of(Study),
+            _out("benchmark"),
+            Option("quick", bool, "Run the study at a small size: see --when-quick.", False),
+            *_SHARED,
+        ],
     ),
     "embed": Command(
-        "Embed images into the cache, and optionally into a file.",
-        [_IMAGES, Option("out", str | None, "A .safetensors file, which any command takes as a source."), *_SHARED],
+        "Compute images' features, and keep them in the cache and optionally in a file.",
+        [_IMAGES, Option("out", str | None, "A .safetensors file, which commands take in place of images."), *_SHARED],
     ),
     "cache": Command("List or clear the cache.", [Option("clear", bool, "Delete everything in it.", False)]),
     "demo": Command("Find planted copies among photographs that come with gpucopy.", [_out("demo"), *_SHARED]),
@@ -163,23 +188,35 @@ def help_text(name: str) -> str:
     needed = "".join(f"{_usage(option)} " for option in options if option.is_required)
     entries = []
     for option in options:
-        description = " ".join(option.help.split())
-        if get_origin(option.kind) is Literal:
-            description += f" It is {option.accepts}."
-        if option.default not in (None, [], {}) and not option.is_switch:
-            values = option.default if isinstance(option.default, tuple | list) else [option.default]
-            description += f" Default: {' '.join(map(str, values))}."
         heading = f"  {_usage(option)}  ".ljust(INDENT)
-        entries.append(textwrap.fill(description, WIDTH, initial_indent=heading, subsequent_indent=" " * INDENT))
+        indents: dict[str, Any] = {"initial_indent": heading, "subsequent_indent": " " * INDENT}
+        entries.append(textwrap.fill(_description(option), WIDTH, break_on_hyphens=False, **indents))
     return f"usage: gpucopy {name} {needed}[options]\n\n{summary}\n\n" + "\n".join(entries)
+
+
+def _description(option: Option) -> str:
+    """The option's help, then its choices and its default."""
+    description = " ".join(option.help.split())
+    if get_origin(option.kind) is Literal:
+        description += f" It is {option.accepts}."
+    if option.is_switch:
+        if option.default:
+            description += f" On by default; --no-{option.spelling.removeprefix('--')} turns it off."
+    elif isinstance(option.default, list) and option.default:
+        description += f" Default: [{', '.join(option.default)}]."
+    elif isinstance(option.default, tuple):
+        description += f" Default: {' '.join(f'{number:g}' for number in option.default)}."
+    elif option.default not in (None, [], {}):
+        description += f" Default: {option.default}."
+    return description
 
 
 def _usage(option: Option) -> str:
     if option.is_positional:
         return option.spelling
     if option.is_switch:
-        return option.spelling + (" false" if option.default else "")
-    placeholders: dict[Any, str] = {int: "N", float: "X", ClosedUnitInterval: "RATE", tuple: "LOW HIGH", dict: "YAML"}
+        return option.spelling
+    if option.name in _PATH_OPTIONS:
+        return f"{option.spelling} PATH"
     kind = _alternatives(option.kind)[0]
-    placeholder = "PATH" if option.name in ("generated", "train", "heldout", "out", "write_clean") else "VALUE"
-    return f"{option.spelling} {placeholders.get(get_origin(kind) or kind, placeholder)}"
+    return f"{option.spelling} {_PLACEHOLDERS.get(get_origin(kind) or kind, 'VALUE')}"

@@ -9,7 +9,7 @@ from gpucopy.memory import is_out_of_memory
 
 
 class KernelError(Exception):
-    """A kernel could not run, and its family is now off. The caller goes on with the kernel's plain twin."""
+    """A kernel could not run, and its family is now off. The caller goes on in plain torch."""
 
 
 class KernelFamily:

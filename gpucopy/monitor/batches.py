@@ -26,7 +26,7 @@ Group = str | int
 
 
 class DivergedError(InputError):
-    """The samples are not images."""
+    """The samples' values are far outside their range, as when training has diverged."""
 
 
 class NotFiniteError(DivergedError):
@@ -132,7 +132,7 @@ def join_batches(own_batches: list[Batch]) -> tuple[Embedded, list[Group] | None
     if not previews:
         raise InputError("there are no samples to evaluate")
     if groups and len(groups) != len(previews):
-        raise InputError(f"only {len(groups):,} of {len(previews):,} samples have a group. Give all or none one.")
+        raise InputError(f"only {len(groups):,} of {len(previews):,} samples have a group. Either all or none must.")
     samples = dataclasses.replace(
         join_embedded([batch.images for batch in own_batches]),
         name_at="#{}".format,

@@ -107,6 +107,7 @@ class Sweep:
         return shard
 
     def _filter(self, kind: type[Filter], shard: Shard, rows: slice, is_first_choice: bool) -> Filter:
+        """From an earlier sweep if it was kept, or else built now."""
         key = rows.start, rows.stop, kind
         built = self.prepared.filters.get(key) or kind(shard, self.sizes)
         is_affordable = not built.copies_rows or len(shard.rows) == len(self.database)

@@ -54,7 +54,7 @@ class Archive(Container):
     def name(self, index: int) -> str:
         return f"{self.label}/{self.images[index][0]}"
 
-    def home(self) -> Path:
+    def base_folder(self) -> Path:
         """As if it were unpacked beside itself."""
         stem = Path(self.path.name.removesuffix(".gz")).stem
         return self.path.parent.resolve() / stem

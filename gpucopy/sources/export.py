@@ -14,7 +14,7 @@ from gpucopy.sources.arrays import Array
 from gpucopy.sources.names import natural_order
 from gpucopy.sources.opening import given_paths, is_container_name, open_source
 from gpucopy.sources.source import Container, Source
-from gpucopy.storage import PathLike
+from gpucopy.storage import PathLike, check_writable
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
 
@@ -61,9 +61,7 @@ class Export:
         for path in (path for given in inputs for path in given_paths(given, "an input")):
             if os.path.isdir(path) and Path(path).resolve() in folders_above:  # noqa: PTH112 (pathlib is slow)
                 raise InputError(f"{self.destination} lies inside the input {path}. Give a path outside it.")
-        existing = next(folder for folder in folders_above if folder.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"{self.destination} cannot be written: {existing} is not a writable folder")
+        check_writable(folders_above[0], self.destination)
 
     def write(self, positions: Iterable[int]) -> Path:
         """The destination appears whole or not at all."""

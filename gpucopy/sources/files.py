@@ -10,14 +10,17 @@ from pathlib import Path
 
 from gpucopy.errors import InputError
 from gpucopy.sources.decode import Raw
-from gpucopy.sources.label_files import METADATA_FILES, NAME_COLUMNS, Record, choose_column, read_records
-from gpucopy.sources.names import SIGNATURE_BYTES, is_hidden, is_litter, side_files
+from gpucopy.sources.label_files import NAME_COLUMNS, Record, as_file_name, choose_column, metadata_files, read_records
+from gpucopy.sources.names import SIGNATURE_BYTES, is_hidden, is_tool_folder, side_files
 from gpucopy.sources.saving import new_file
 from gpucopy.sources.source import Source, file_stamp
 
 
 def walk(folder: str, with_hidden: bool = False) -> list[str]:
-    """The relative names of all files below a folder, but for litter. Links are followed, to each folder once."""
+    """The relative names of the files below a folder, except in tools' folders such as .git.
+
+    Links are followed, to each folder once.
+    """
     seen: set[str] = set()
     hidden_folders: list[tuple[str, str]] = []
 
@@ -31,7 +34,7 @@ def walk(folder: str, with_hidden: bool = False) -> list[str]:
             for entry in entries:
                 if not entry.is_dir():
                     yield prefix + entry.name
-                elif not is_litter(entry.name):
+                elif not is_tool_folder(entry.name):
                     folders.append(entry)
         # Links last, so that a folder which is also linked to goes by its own name.
         for entry in sorted(folders, key=lambda entry: (entry.is_symlink(), entry.name)):
@@ -99,25 +102,26 @@ class Files(Source):
         except OSError:  # a dangling link, which decoding will name
             return None
 
-    def home(self) -> Path:
+    def base_folder(self) -> Path:
         folders = {Path(os.path.normpath(file)).parent for file in self.files()}
-        return Path(os.path.commonpath([*folders, self._root] if self.path else list(folders)))
+        if self.path:
+            folders.add(Path(self._root))
+        return Path(os.path.commonpath(list(folders)))
 
     def copy_to(self, folder: Path, positions: Sequence[int]) -> None:
-        home = self.home()
+        base = self.base_folder()
         images = [Path(os.path.normpath(file)) for file in self.files()]
         chosen = [images[position] for position in positions]
         image_folders = {image.parent for image in chosen}
         neighbours = [file.as_posix() for each in image_folders for file in each.iterdir() if file.is_file()]
         beside = side_files([image.as_posix() for image in images], neighbours)
-        for file in {*chosen, *(Path(name) for image in chosen for name in beside[image.as_posix()])}:
-            with file.open("rb") as original, new_file(folder / file.relative_to(home)) as copy:
+        captions_and_masks = [Path(name) for image in chosen for name in beside[image.as_posix()]]
+        for file in {*chosen, *captions_and_masks}:
+            with file.open("rb") as original, new_file(folder / file.relative_to(base)) as copy:
                 shutil.copyfileobj(original, copy)
 
-        above = {each for image_folder in image_folders for each in (image_folder, *image_folder.parents)}
-        for metadata in (each / name for each in above if each.is_relative_to(home) for name in METADATA_FILES):
-            if metadata.is_file():
-                _copy_metadata(metadata, set(chosen), folder / metadata.relative_to(home))
+        for metadata in metadata_files(image_folders, top=base):
+            _copy_metadata(metadata, set(chosen), folder / metadata.relative_to(base))
 
 
 class Manifest(Files):
@@ -138,7 +142,7 @@ def _named_records(metadata: Path) -> list[tuple[str, Record]]:
         column = choose_column(record, NAME_COLUMNS)
         if column is None or not record[column]:
             raise InputError(f"line {line} of {metadata} has no file_name, so it names no image")
-        named.append((str(record[column]).strip().replace("\\", "/"), record))
+        named.append((as_file_name(record[column]), record))
     return named
 
 

@@ -61,6 +61,17 @@ def choose_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
     return next((by_plain_name[name] for name in wanted if name in by_plain_name), None)
 
 
+def metadata_files(image_folders: Iterable[Path], top: Path) -> list[Path]:
+    """Those in the images' folders, and in the folders above them as far as `top`."""
+    folders = {above for folder in image_folders for above in (folder, *folder.parents) if above.is_relative_to(top)}
+    return [folder / name for folder in sorted(folders) for name in METADATA_FILES if (folder / name).is_file()]
+
+
+def as_file_name(value: Any) -> str:
+    """With forward slashes, also if it was written on Windows."""
+    return str(value).strip().replace("\\", "/")
+
+
 def as_label(value: Any, where: str) -> str:
     """Text or a whole number, as text with plain spaces. Of a list of captions the first counts, as in diffusers."""
     if isinstance(value, list) and value and isinstance(value[0], str):
@@ -87,7 +98,7 @@ def _entries(records: dict[int, Record], path: Path, label_columns: Sequence[str
         for column in filter(None, (label_column, name_column)):
             if record.get(column) is None:
                 raise InputError(f"{where} has no {column!r}")
-        file_name = str(record[name_column]).strip().replace("\\", "/") if name_column else None
+        file_name = as_file_name(record[name_column]) if name_column else None
         entries.append(Entry(file_name, as_label(record[label_column], where)))
     return entries
 

@@ -15,6 +15,7 @@ from gpucopy.sources.label_files import (
     Entry,
     as_label,
     choose_column,
+    metadata_files,
     read_entries,
     read_text,
 )
@@ -46,7 +47,7 @@ def image_labels(source: Any, origin: PathLike = "auto") -> list[str]:
     if origin == "auto":
         return _first_found(source, list(finders.values()))
     if isinstance(origin, str) and origin in finders:
-        return finders[origin](source)
+        return _first_found(source, [finders[origin]])
     return _file_labels(source, Path(origin).expanduser())
 
 
@@ -56,6 +57,7 @@ def image_captions(source: Any) -> list[str]:
 
 
 def _first_found(source: Source, finders: Sequence[Callable[[Source], list[str]]]) -> list[str]:
+    """Each finder's `NoLabelsError` holds a clause about the images, which becomes part of one message."""
     reasons = []
     for finder in finders:
         try:
@@ -114,7 +116,9 @@ def _caption_labels(source: Source) -> list[str]:
     images = _image_paths(source)
     if not images[0].is_file():
         raise NoLabelsError("they are not loose files, which could have captions beside them")
-    if files := _metadata_files(images, source.path):
+    image_folders = {image.parent for image in images}
+    top = _absolute(source.path) if source.path else Path(os.path.commonpath(list(image_folders)))
+    if files := metadata_files(image_folders, top):
         entries = [entry for file in files for entry in _located_entries(file)]
         return _match_names(images, entries, files[0])
 
@@ -125,14 +129,6 @@ def _caption_labels(source: Source) -> list[str]:
         uncaptioned = images[captions.index(None)]
         raise InputError(f"{captions.count(None):,} of {len(images):,} images have no caption, first {uncaptioned}")
     return [as_label(read_text(caption), str(caption)) for caption in captions if caption]
-
-
-def _metadata_files(images: list[Path], source_path: Path | None) -> list[Path]:
-    """Those in the images' folders, and in the folders above them that belong to the source."""
-    image_folders = {image.parent for image in images}
-    top = _absolute(source_path) if source_path else Path(os.path.commonpath(list(image_folders)))
-    folders = {above for folder in image_folders for above in (folder, *folder.parents) if above.is_relative_to(top)}
-    return [folder / name for folder in sorted(folders) for name in METADATA_FILES if (folder / name).is_file()]
 
 
 def _located_entries(file: Path) -> list[Entry]:

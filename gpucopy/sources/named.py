@@ -101,7 +101,8 @@ def open_torchvision(text: str, role: str) -> Source:
     """`torchvision:NAME:SPLIT[:ROOT]`."""
     from torchvision import datasets
 
-    _, name, split, root = [*text.split(":", 3), "", ""][:4]
+    name, _, rest = text.removeprefix("torchvision:").partition(":")
+    split, _, root = rest.partition(":")
     if not split:
         raise InputError(f"{text!r} must name a split, such as 'torchvision:{name}:train'")
 

@@ -1,4 +1,4 @@
-"""Tells the images in a folder or archive from captions, masks and litter."""
+"""Tells the images in a folder or archive from captions, masks and what tools leave behind."""
 
 import collections
 import itertools
@@ -30,7 +30,7 @@ _SIGNATURES = {
 }
 
 # Folders that tools make, which hold no images, or second copies of their neighbours.
-_LITTER = re.compile(r"__MACOSX|lost\+found|@eaDir|\.(ipynb_checkpoints|git|cache|thumbnails|venv|Trash.*)")
+_TOOL_FOLDER = re.compile(r"__MACOSX|lost\+found|@eaDir|\.(ipynb_checkpoints|git|cache|thumbnails|venv|Trash.*)")
 # WebDataset's way of naming a second image of a sample: 0001.seg.png belongs to 0001.jpg.
 _MASK = re.compile(r"(.+)\.(seg|segmentation|mask|masks|alpha|depth|label|labels)\.[^./]+", re.IGNORECASE)
 _DIGITS = re.compile(r"[0-9]+")
@@ -41,8 +41,8 @@ def natural_order(name: str) -> tuple[str, str]:
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
 
 
-def is_litter(folder_name: str) -> bool:
-    return _LITTER.fullmatch(folder_name) is not None
+def is_tool_folder(folder_name: str) -> bool:
+    return _TOOL_FOLDER.fullmatch(folder_name) is not None
 
 
 def is_hidden(name: str) -> bool:
@@ -69,12 +69,12 @@ def is_image(name: str, read_start: Callable[[str], bytes]) -> bool:
 
 
 def without_hidden(names: Iterable[str], where: object) -> list[str]:
-    """Leave out the files in hidden folders. Say so if they are images, unless the folders are known litter."""
+    """Leave out the files in hidden folders. Say so if they are images, unless a known tool made the folders."""
     visible: list[str] = []
     hidden_images: list[str] = []
     for folder, group in itertools.groupby(names, key=lambda name: name.rpartition("/")[0]):
         steps, files = folder.split("/"), list(group)
-        if any(map(is_litter, steps)):
+        if any(map(is_tool_folder, steps)):
             continue
         if any(map(is_hidden, steps)):
             hidden_images += filter(has_image_suffix, files)

@@ -27,7 +27,7 @@ from gpucopy.sources.names import (
     has_image_suffix,
     is_hidden,
     is_image,
-    is_litter,
+    is_tool_folder,
     natural_order,
     without_hidden,
     without_masks,
@@ -131,8 +131,9 @@ def _open_texts(texts: list[str], role: str) -> Source:
         elif len(texts) > 1 and _is_image_path(text):
             parts.append(os.path.expanduser(text))  # noqa: PTH111
         else:
-            parts += [_open_path(path, role) for matches in expand(text, role) for path in _meant(matches)]
+            parts += [_open_path(path, role) for matches in expand(text, role) for path in _wanted_matches(matches)]
 
+    # Consecutive loose images become one source, and consecutive containers are opened in parallel.
     sources: list[Any] = []
     for kind, group in itertools.groupby(parts, key=type):
         neighbours: list[Any] = list(group)
@@ -147,14 +148,14 @@ def _open_texts(texts: list[str], role: str) -> Source:
     return sources[0] if len(sources) == 1 else Chain(sources)
 
 
-def _meant(matches: Matches) -> list[str]:
+def _wanted_matches(matches: Matches) -> list[str]:
     """Of a wildcard's matches, those that a folder's listing would keep."""
     if not matches.by_wildcard:
         return matches.paths
     folders = set(filter(os.path.isdir, matches.paths))
     images, shards = _classify([path for path in matches.paths if path not in folders], Path())
-    meant = {*images, *shards, *(folder for folder in folders if not is_litter(Path(folder).name))}
-    return [path for path in matches.paths if path in meant]
+    wanted = {*images, *shards, *(folder for folder in folders if not is_tool_folder(Path(folder).name))}
+    return [path for path in matches.paths if path in wanted]
 
 
 def _open_path(text: str, role: str) -> str | Path | Source:

@@ -26,10 +26,13 @@ Work = Callable[[list[Raw], Reading], Decoded]
 
 
 def spans(whole: range, size: int) -> list[range]:
+    """`whole`, cut into consecutive ranges of at most `size`."""
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 class Reader:
+    """An opened source. Its first images are checked at once, and `decoded` reads the rest."""
+
     def __init__(self, source: Source | Stream, reading: Reading) -> None:
         self.source, self.role = source, reading.role
         self.reading = dataclasses.replace(reading, white_level=WHITE_LEVELS[0])  # until an image is brighter

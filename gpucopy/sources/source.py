@@ -26,7 +26,7 @@ class Source(ABC):
     path: Path | None = None
     job_size = 64  # the most items that are fetched, and then decoded by one worker, at a time
     is_encoded = False  # whether it delivers image files, which are cheap to hand to another process
-    is_reference_batch = False
+    is_reference_batch = False  # an ADM file that holds statistics and only a sample of a training set
 
     @abstractmethod
     def fetch(self, span: range) -> list[Raw]: ...
@@ -51,7 +51,7 @@ class Source(ABC):
         """Text that changes whenever these items do; None if there is no telling."""
         return None
 
-    def home(self) -> Path | None:
+    def base_folder(self) -> Path | None:
         """The absolute path of the folder that `copy_to` reproduces, if there is one."""
         return None
 
@@ -63,6 +63,7 @@ class Source(ABC):
 
 
 def file_stamp(path: str | Path) -> str:
+    """Text that changes whenever the file does."""
     # The change time catches an edit whose modification time was put back.
     status = os.stat(path)  # noqa: PTH116 (pathlib doubles the cost over a million files)
     return f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
@@ -87,7 +88,7 @@ class Container(Source):
     def files(self) -> list[str]:
         return [str(self.path)]
 
-    def home(self) -> Path | None:
+    def base_folder(self) -> Path | None:
         return self.path.parent.resolve()
 
     def stamp(self, span: range) -> str | None:
@@ -148,18 +149,18 @@ class Chain(Source):
         stamps = [part.stamp(piece) for part, piece in self._pieces(span)]
         return None if None in stamps else "\n".join(map(str, stamps))
 
-    def home(self) -> Path | None:
-        homes = [home for part in self.parts if (home := part.home())]
-        return Path(os.path.commonpath(homes)) if homes else None
+    def base_folder(self) -> Path | None:
+        bases = [base for part in self.parts if (base := part.base_folder())]
+        return Path(os.path.commonpath(bases)) if bases else None
 
     def copy_to(self, folder: Path, positions: Sequence[int]) -> None:
         """The parts keep their places relative to one another, so that equal names do not meet."""
-        common = self.home()
+        common = self.base_folder()
         for number, part in enumerate(self.parts):
             start, stop = self.starts[number : number + 2]
             own = positions[bisect.bisect_left(positions, start) : bisect.bisect_left(positions, stop)]
             if own:
                 self._switch_to(part)
-                home = part.home()
-                place = home.relative_to(common) if home and common else f"part-{number}"
+                base = part.base_folder()
+                place = base.relative_to(common) if base and common else f"part-{number}"
                 part.copy_to(folder / place, [position - start for position in own])

@@ -35,11 +35,11 @@ class Workers:
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         self._capacity = JOBS_PER_WORKER * count
         self._pending: collections.deque[Future[Any]] = collections.deque()
-        self._mailboxes: collections.deque[int] = collections.deque()
+        self._result_files: collections.deque[int] = collections.deque()
         self._pool: Executor
         if can_fork and file_count >= IMAGES_PER_PROCESS * count:
             # Results come back in files that lie in memory: pipes are slow, and containers keep /dev/shm small.
-            self._mailboxes.extend(os.memfd_create("gpucopy") for _ in range(self._capacity))
+            self._result_files.extend(os.memfd_create("gpucopy") for _ in range(self._capacity))
             self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_process)
         else:
             self._pool = ThreadPoolExecutor(count)
@@ -53,17 +53,17 @@ class Workers:
 
     def put(self, work: Callable[[], Any]) -> None:
         """Start a job, which must be picklable. The queue must not be full."""
-        if not self._mailboxes:
+        if not self._result_files:
             self._pending.append(self._pool.submit(work))
             return
-        self._mailboxes.rotate()  # to the one that was used longest ago, whose result has been taken
+        self._result_files.rotate()  # to the one that was used longest ago, whose result has been taken
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking beside threads
-            self._pending.append(self._pool.submit(_post, work, self._mailboxes[0]))
+            self._pending.append(self._pool.submit(_run_into_file, work, self._result_files[0]))
 
     def get(self) -> Any:
         """The oldest job's result."""
         result = self._pending.popleft().result()
-        return _collect(result) if self._mailboxes else result
+        return _read_result(result) if self._result_files else result
 
     def map(self, works: Iterable[Callable[[], Any]]) -> Iterator[Any]:
         for work in works:
@@ -75,8 +75,8 @@ class Workers:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        while self._mailboxes:
-            os.close(self._mailboxes.pop())
+        while self._result_files:
+            os.close(self._result_files.pop())
 
 
 def _start_process() -> None:
@@ -93,17 +93,17 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _post(work: Callable[[], Any], mailbox: int) -> int:
-    with os.fdopen(mailbox, "wb", closefd=False) as file:
+def _run_into_file(work: Callable[[], Any], result_file: int) -> int:
+    with os.fdopen(result_file, "wb", closefd=False) as file:
         file.seek(0)
         pickler = pickle.Pickler(file, protocol=5)
         pickler.dispatch_table = {Tensor: _as_array}
         pickler.dump(work())
-    return mailbox
+    return result_file
 
 
-def _collect(mailbox: int) -> Any:
-    with os.fdopen(mailbox, "rb", closefd=False) as file:
+def _read_result(result_file: int) -> Any:
+    with os.fdopen(result_file, "rb", closefd=False) as file:
         file.seek(0)
         return pickle.load(file)  # written by our own child process
 

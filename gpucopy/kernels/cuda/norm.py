@@ -3,7 +3,7 @@
     stream ← stream + update
     result = (stream − mean) / √(variance + ε), with the mean and variance of each token
 
-Plain twin: the last lines of `backbones.dinov2.add_and_norm`.
+Reference implementation: the last lines of `backbones.dinov2.add_and_norm`.
 """
 
 # mypy: disable-error-code="no-untyped-def"

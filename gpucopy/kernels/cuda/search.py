@@ -18,7 +18,7 @@ def round_to_half(points: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]
     """Round float32 points x (n, d) to x̂ = float16(scale · x) / scale, and measure what that does to them.
 
     Returns scale · x̂ in float16 (n, d padded with zeros), ‖x̂‖ (n,) and ‖x − x̂‖ (n,).
-    Plain twin: none is needed, as `search.filters.Float32Filter` does not round.
+    Reference implementation: none is needed, as `search.filters.Float32Filter` does not round.
     """
     count, dimensions = points.shape
     padded = triton.cdiv(dimensions, DIMENSIONS_PER_STEP) * DIMENSIONS_PER_STEP
@@ -54,7 +54,7 @@ def group_minima(queries: Tensor, rows: Tensor, squares: Tensor, factor: float, 
     j // groups of group j % groups. Both results are float32 (m, groups), with the member's number in the last
     log₂(size) bits of each score. The product is fused with the selection, so that the (m, n) scores never reach
     memory; compare Johnson, Douze and Jégou 2017, "Billion-scale similarity search with GPUs".
-    Plain twin: `search.filters.Float32Filter` with its `DenseTile`.
+    Reference implementation: `search.filters.Float32Filter` with its `DenseTile`.
     """
     query_count, dimensions = queries.shape
     groups = triton.cdiv(len(rows), size)
@@ -109,7 +109,7 @@ def pair_distances(queries: Tensor, database: Tensor, rows: Tensor, columns: Ten
     """distance[p] = ‖queries[rows[p]] − database[columns[p]]‖, by subtraction in float64.
 
     Every pair is summed in the same order, so equal rows tie exactly.
-    Plain twin: `search.distances.plain_pair_distances`.
+    Reference implementation: `search.distances.plain_pair_distances`.
     """
     distances = queries.new_empty(len(rows), dtype=torch.float64)
     operands = [tensor.contiguous() for tensor in (queries, database, rows, columns)]

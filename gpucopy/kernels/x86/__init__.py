@@ -1,7 +1,7 @@
 """The x86 kernels, behind a few functions: an int8 search, and int16 layers for a vision transformer.
 
-Ask the matching `can_...` first. It compiles the kernel and checks it against its plain twin, once. The kernels need
-AVX2 and Numba, which is imported only inside these functions.
+Ask the matching `can_...` first. It compiles the kernel and checks it against its reference implementation, once.
+The kernels need AVX2 and Numba, which is imported only inside these functions.
 """
 
 from collections.abc import Callable

@@ -3,7 +3,7 @@
     result = softmax(Q Kᵀ / √d) V
 
 It takes a few queries at a time, so that their scores never leave the cache.
-Plain twin: `backbones.dinov2.Attention`.
+Reference implementation: `backbones.dinov2.Attention`.
 """
 
 # mypy: disable-error-code="no-untyped-def"

@@ -1,4 +1,4 @@
-"""Quick self-checks, which compile each kernel and compare it with a plain twin before it is trusted."""
+"""Quick self-checks, which compile each kernel and compare it with a reference implementation before it is trusted."""
 
 import numpy as np
 import torch

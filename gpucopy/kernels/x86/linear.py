@@ -2,7 +2,7 @@
 
     output = scale(x) · scale(w) · (quantised x · quantised w) + bias
 
-Plain twin: `torch.nn.functional.linear`.
+Reference implementation: `torch.nn.functional.linear`.
 """
 
 # mypy: disable-error-code="no-untyped-def"

@@ -4,7 +4,7 @@
 
 The blocking and its terms follow Goto and van de Geijn 2008, "Anatomy of high-performance matrix multiplication".
 Every array is int32. A word holds four int8 or two int16 values, of consecutive dimensions. The functions that take a
-`builder` emit LLVM's instructions at compile time. Plain twin: `rows @ panel`.
+`builder` emit LLVM's instructions at compile time. Reference implementation: `rows @ panel`.
 """
 
 # mypy: disable-error-code="no-untyped-def"

@@ -5,7 +5,8 @@ Let R be the distance of query q's k-th nearest row so far. By the triangle ineq
     ‖q̂ − x̂‖ ≤ R + ‖q − q̂‖ + ‖x − x̂‖
 
 where q̂ and x̂ are the quantised points. This is filter-and-refine search, with the proof in docs/search.md. Neither
-the quantised rows nor their products leave the cache. Plain twin: `search.filters.Float32Filter`.
+the quantised rows nor their products leave the cache.
+Reference implementation: `search.filters.Float32Filter`.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -105,7 +106,7 @@ def pair_distances(queries, database, rows, columns, distances):
     """distances[p] = ‖queries[rows[p]] − database[columns[p]]‖. False if a pair is out of bounds.
 
     It sums as `scan` does, so that equal rows tie exactly whichever filter found them.
-    Plain twin: `search.distances.plain_pair_distances`.
+    Reference implementation: `search.distances.plain_pair_distances`.
     """
     if queries.shape[1] != database.shape[1] or len(rows) != len(columns):
         return False
