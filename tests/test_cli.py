@@ -139,7 +139,7 @@ def test_help_imports_no_torch():
 def test_help_shows_spellings_that_parse():
     text = " ".join(help_text("benchmark").split())
     mapping, metrics = "{generated: [-1, 1], train: [0, 1]}", "[copy_rate, ct, frechet_distance, precision_recall]"
-    assert "--no-cache turns it off" in text
+    assert "--no-cache or --cache false turns it off" in text
     assert mapping in text
     assert metrics in text
     _, options = parse(

@@ -201,7 +201,8 @@ def _description(option: Option) -> str:
         description += f" It is {option.accepts}."
     if option.is_switch:
         if option.default:
-            description += f" On by default; --no-{option.spelling.removeprefix('--')} turns it off."
+            negated = option.spelling.replace("--", "--no-", 1)
+            description += f" On by default; {negated} or {option.spelling} false turns it off."
     elif isinstance(option.default, list) and option.default:
         description += f" Default: [{', '.join(option.default)}]."
     elif isinstance(option.default, tuple):
