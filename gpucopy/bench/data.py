@@ -50,8 +50,7 @@ def read_all(source: Any, role: str, settings: Settings, rows: slice = slice(Non
     reader = open_role(source, role, settings)
     if isinstance(reader, Embedded):
         return reader.features[rows].cpu().numpy()
-    positions = range(reader.count or 0)[rows]
-    runs = (run for job in reader.decoded([positions]) for run in job.runs)
+    runs = (run for job in reader.decoded([range(reader.count or 0)[rows]]) for run in job.runs)
     arrays = [frame(run, reader.reading.resize, reader.reading.crop).permute(0, 2, 3, 1).numpy() for run in runs]
     if len({array.shape[1:] for array in arrays}) == 1:
         images = np.concatenate(arrays)
