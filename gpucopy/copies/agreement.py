@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from gpucopy.copies.filters import Band, blur, gradients
 
@@ -17,8 +18,10 @@ AGREES_FROM, AGREES_FULLY = 0.5, 0.9
 CONFLICTS_BELOW = 0.6
 # Energies are in squared grey levels. Rounding to 8 bits alone leaves about 0.01.
 FLAT = 0.25
-# Unshared texture below the first is always put down to noise or JPEG, and above the second never. That is σ = 20.
+# Unshared texture below the first is always put down to noise or JPEG, and above the second never.
+# The second is what the band-pass leaves of Gaussian noise with σ = 20 grey levels.
 FAINTEST_CONFLICT, LOUDEST_NOISE = 3.0, 16.0
+STRUCTURE = 0.03  # the along-edge energy of a structured place, over the texture energy around it
 NOISE_MARGIN = 8.0  # how many times the pair's usual difference a conflict must be
 
 # Two images are one picture only if no more than this share of the frame conflicts, and this much of it overlaps.
@@ -51,6 +54,13 @@ class Comparison:
         degree = (self.correlation.amin(1) - AGREES_FROM) / (AGREES_FULLY - AGREES_FROM)
         has_texture = torch.minimum(self.first[:, 0], self.second[:, 0]) > FLAT
         return degree.clamp(0, 1) * has_texture
+
+    @property
+    def is_structured(self) -> Tensor:
+        """bool (pairs, places, places): the places with corners, curves or grain, not just a smooth outline near by."""
+        texture, along_edge = torch.minimum(self.first, self.second).unbind(1)
+        strongest_near_by = max_pool2d(texture, kernel_size=3, stride=1, padding=1)
+        return along_edge > STRUCTURE * strongest_near_by
 
     @property
     def conflict(self) -> Tensor:
