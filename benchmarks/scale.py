@@ -21,10 +21,12 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import torch.distributed as dist
 from PIL import Image
 from timing import Results, machine, synthetic_features, timed
 
 import gpucopy
+from gpucopy import distributed
 from gpucopy.resize import thumbnails
 
 
@@ -118,6 +120,38 @@ def five_million(results, scratch, count=5_000_000):
     results.add(f"evaluate {count} on disk / 10000 / 10000", alone(evaluate_file, path)[0])
 
 
+def evaluate_on_rank(path, rank, size, others=10_000):
+    """As the command does under torchrun, on one thread."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{path}.{size}.store", distributed.TIMEOUT, world_size=size, rank=rank)
+    heldout, generated = (vectors(others, 384, seed) for seed in (10_000, 20_000))
+    train = np.load(path, "r")
+    generated[: others // 20] = torch.tensor(train[:: len(train) // (others // 20)][: others // 20]) + 0.01
+    with distributed.together(group=dist.group.WORLD), AnonymousMemory() as memory:
+        start = time.perf_counter()
+        reference = gpucopy.Reference(train=path, heldout=heldout, device="cpu")
+        report = reference.evaluate(generated)
+        seconds = time.perf_counter() - start
+    dist.destroy_process_group()
+    row = {"seconds": seconds, "rows held": len(reference.train.features), "copy rate": report.copy_rate}
+    return row | {"GB added, not file-backed": (memory.peak - memory.start) / 1e9}, report
+
+
+def ranks(results, scratch, count=1_000_000):
+    """Two processes that divide the training set, beside one that has it all."""
+    alone(write_features, path := scratch / "features.npy", count)
+    row, expected = alone(evaluate_on_rank, path, 0, 1)
+    results.add(f"evaluate {count} / 10000 / 10000, one process", row)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        shared = list(pool.map(evaluate_on_rank, [path] * 2, range(2), [2] * 2))
+    for rank, (row, report) in enumerate(shared):
+        stored, expected_stored = report.to_dict(), expected.to_dict()
+        row["fields that differ"] = [name for name in stored if stored[name] != expected_stored[name]]
+        row["C_T differs by"] = abs(report.ct - expected.ct)
+        row["modified C_T differs by"] = abs(report.modified_ct - expected.modified_ct)
+        results.add(f"evaluate {count} / 10000 / 10000, rank {rank} of two", row)
+
+
 def precision_and_recall(count):
     generated, real = (vectors(count, 1024, seed) for seed in (1, 1000))
     work = gpucopy.precision_recall
@@ -176,7 +210,7 @@ def kills(results, scratch):
 
 
 if __name__ == "__main__":
-    sections = {each.__name__: each for each in (features, million, disk, five_million, balls, folder, kills)}
+    sections = {each.__name__: each for each in (features, million, disk, five_million, ranks, balls, folder, kills)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="+", choices=list(sections))
     parser.add_argument("--out", default="runs/scale.json")

@@ -117,8 +117,7 @@ def _split_around_keepers(detector: Detector, links: Links) -> dict[int, list[in
 def _preference(detector: Detector, links: Links) -> Callable[[int], tuple[bool, int, int]]:
     """A sort key for the image to keep: one that is not a crop, with the most pixels, and then the first."""
     crops = {row for (row, _), transform in links.items() if abs(np.linalg.det(transform)) < CROP}
-    details = detector.train.details
-    sizes = None if details is None else details.sizes.cpu().numpy()
+    sizes = None if detector.train.sizes is None else detector.train.sizes.numpy()
     return lambda row: (row in crops, 0 if sizes is None else -int(sizes[row].prod()), row)
 
 

@@ -11,6 +11,7 @@ from gpucopy.copies.gallery import Gallery, Matches
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import Grade, Kind, Pairs
 from gpucopy.copies.scores import FARTHEST, NEIGHBOURS
+from gpucopy.distributed.sharded import Sharded
 from gpucopy.features import Features, check_sets
 from gpucopy.hardware import Device, exact_math
 from gpucopy.randomness import seeded_sample
@@ -167,15 +168,16 @@ class Detector:
     def _ball_rule(self) -> BallRule | None:
         """The paper's rule, where it can be trusted: in few dimensions, and if it clears the held-out data."""
         index = self.gallery.feature_index
-        if index is None or len(index.database) <= NEIGHBOURS or self.gallery.dimension > FEW_DIMENSIONS:
+        if index is None or len(index.table) <= NEIGHBOURS or self.gallery.dimension > FEW_DIMENSIONS:
             return None
-        rule = BallRule(index, max(1, round(self.gallery.dimension)))
+        rule = BallRule(self._index(index.table), max(1, round(self.gallery.dimension)))
         flags_heldout = self.heldout is not None and rule.copies(self._index(self.heldout.features)).any()
         return None if flags_heldout else rule
 
-    def _index(self, features: Tensor | None) -> Index:
+    def _index(self, features: Sharded | None) -> Index:
+        """The ball rule needs whole sets, so each rank gathers them and applies it by itself."""
         assert features is not None
-        return Index(features, self.backend, self.device)
+        return Index(features.whole(), self.backend, self.device)
 
 
 class _Verdicts:
@@ -238,5 +240,6 @@ def copy_rate(
     (0.1, True)
     """
     chosen, (samples, real, unseen) = check_sets(device, 1, generated=generated, train=train, heldout=heldout)
-    detector = Detector(ImageSet(real), None if unseen is None else ImageSet(unseen), seed, backend, chosen)
-    return detector.detect(ImageSet(samples))
+    heldout_set = None if unseen is None else ImageSet(Sharded.of(unseen))
+    detector = Detector(ImageSet(Sharded.of(real)), heldout_set, seed, backend, chosen)
+    return detector.detect(ImageSet(Sharded.of(samples)))

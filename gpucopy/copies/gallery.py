@@ -7,18 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpucopy import distributed
-from gpucopy.copies.images import ImageSet, take
+from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import Grade, Pairs
 from gpucopy.copies.repeats import first_equal_rows
-from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct, nearest
+from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct
 from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
 from gpucopy.copies.small_pairs import NEAR_MISMATCH
 from gpucopy.copies.thumbnails import centre_window, shifted_distances
 from gpucopy.copies.verification import verify
+from gpucopy.distributed.sharded import Sharded
 from gpucopy.hardware import exact_math, tiling
 from gpucopy.randomness import seeded_sample
-from gpucopy.search import Index, Neighbours
+from gpucopy.search import Neighbours
+from gpucopy.search.merging import ShardedIndex
 
 MANY_REPEATS = 0.05  # the share of exact repeats above which leaving them out is worth a copy of the set
 RELATED = 0.63  # thumbnails that are farther apart than this, with r under 0.6, are not worth aligning
@@ -35,7 +36,8 @@ class Matches:
 class Gallery:
     """Results name a real image by its owner: the first image that it repeats or is a rendering of, or else itself.
 
-    `owners` gives, for each row of `images`, the row that it is another rendering of.
+    `owners` gives, for each row of `images`, the row that it is another rendering of. If the images are divided
+    among ranks, all make the same calls and get the same results. The queries are then whole, or divided too.
     """
 
     @exact_math()
@@ -49,7 +51,8 @@ class Gallery:
         has_many_repeats = len(distinct) < (1 - MANY_REPEATS) * len(rows)
         self._indexed = images[distinct] if has_many_repeats else images
         self._owners = self.owner_of_row[distinct] if has_many_repeats else self.owner_of_row
-        self.feature_index = None if self._indexed.features is None else Index(self._indexed.features, backend, device)
+        features = self._indexed.features
+        self.feature_index = None if features is None else ShardedIndex(features, backend, device)
         self._finders: dict[type[Finder], Finder] = {}
 
     @exact_math()
@@ -83,7 +86,7 @@ class Gallery:
         spare = 0 if own is None else 1
         neighbours = {}
         if self.feature_index and queries.features is not None:
-            found = nearest(self.feature_index, queries.features, NEIGHBOURS + spare)
+            found = self.feature_index.search(queries.features, NEIGHBOURS + spare)
             neighbours["features"] = _closest(found.distances, self._without(found.indices, own))
         if self._indexed.thumbnails is None or queries.thumbnails is None:
             return neighbours, []
@@ -105,20 +108,20 @@ class Gallery:
         return [self._finders[kind] for kind in kinds]
 
     @functools.cached_property
-    def _centre_windows(self) -> Tensor:
+    def _centre_windows(self) -> Sharded:
         return self._indexed.describe_thumbnails(centre_window, self.device)
 
     def _closest_thumbnails(self, queries: ImageSet, candidates: Tensor) -> Neighbours:
         candidates = first_distinct(candidates.sort(dim=1).values, candidates.shape[1])  # ties go to the lower row
-        own_share = torch.arange(len(queries), device=self.device)[distributed.share(len(queries))]
-        distances = torch.empty((len(own_share), candidates.shape[1]), dtype=torch.float32, device=self.device)
-        step = tiling(self.device).matched
-        for start in range(0, len(own_share), step):
-            rows = own_share[start : start + step]
-            theirs = take(self._centre_windows, candidates[rows].clamp(min=0).flatten()).to(self.device)
-            theirs = theirs.unflatten(0, (len(rows), -1))
-            distances[start : start + step] = shifted_distances(queries.small_luminance(rows), theirs)
-        return _closest(distributed.gather(distances).double(), candidates)
+        ranks = self._indexed.ranks
+        all_rows = torch.arange(len(queries), device=self.device)
+        distances = torch.zeros_like(candidates, dtype=torch.float32)
+        for block in ranks.share_blocks(len(queries), tiling(self.device).matched):
+            ours = queries.small_luminance(all_rows[block])
+            theirs = self._centre_windows.take(candidates[block].clamp(min=0).flatten()).to(self.device)
+            if len(ours):
+                distances[block] = shifted_distances(ours, theirs.unflatten(0, (len(ours), -1)))
+        return _closest(ranks.sum(distances).double(), candidates)  # each rank filled in its own blocks
 
     def _candidates(
         self, queries: ImageSet, neighbours: dict[str, Neighbours], proposed: list[Tensor], thorough: bool

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.thumbnails import layout, quadrants, spectrum
 from gpucopy.search import Index, Neighbours
+from gpucopy.search.merging import ShardedIndex, merge_ranks, no_neighbours
 
 NONE = -1  # in a table of candidates, a place that holds none
 
@@ -17,7 +18,8 @@ NONE = -1  # in a table of candidates, a place that holds none
 class Finder(ABC):
     """Indexes a set of real images once, and then proposes candidates among them for any queries.
 
-    All candidates compete by the correlation of their thumbnails, and the winners are verified.
+    All candidates compete by the correlation of their thumbnails, and the winners are verified. The real images may
+    be divided among ranks, which all call `find` with the same queries.
     """
 
     count: int  # how many candidates to propose
@@ -44,14 +46,14 @@ class _ThumbnailFinder(Finder):
 
     def __init__(self, images: ImageSet, backend: str, device: torch.device) -> None:
         super().__init__(images, backend, device)
-        self.index = Index(self.descriptors(images), backend, device)
+        self.index = ShardedIndex(images.describe_thumbnails(self.describe, device), backend, device)
 
     @staticmethod
     def applies_to(images: ImageSet) -> bool:
         return images.thumbnails is not None
 
-    def descriptors(self, images: ImageSet) -> Tensor:
-        return images.describe_thumbnails(self.describe, self.device)
+    def descriptors(self, queries: ImageSet) -> Tensor:
+        return queries.describe_thumbnails(self.describe, self.device).whole()
 
 
 class SpectrumFinder(_ThumbnailFinder):
@@ -61,7 +63,7 @@ class SpectrumFinder(_ThumbnailFinder):
     describe = staticmethod(spectrum)
 
     def find(self, queries: ImageSet, count: int) -> Tensor:
-        return nearest(self.index, self.descriptors(queries), count).indices
+        return self.index.search(self.descriptors(queries), count).indices
 
 
 class LayoutFinder(_ThumbnailFinder):
@@ -73,7 +75,7 @@ class LayoutFinder(_ThumbnailFinder):
     def find(self, queries: ImageSet, count: int) -> Tensor:
         sketches = self.descriptors(queries).unflatten(1, (8, 8))
         both_ways = torch.stack([sketches, sketches.flip(2)], dim=1)
-        found = nearest(self.index, both_ways.view(-1, 64), (count + 1) // 2).indices
+        found = self.index.search(both_ways.view(-1, 64), (count + 1) // 2).indices
         return found.unflatten(0, (-1, 2)).mT.flatten(1)
 
 
@@ -87,7 +89,7 @@ class QuarterTurnFinder(_ThumbnailFinder):
     def find(self, queries: ImageSet, count: int) -> Tensor:
         sketches = self.descriptors(queries).unflatten(1, (8, 8))
         turned = [each.rot90(turns, (1, 2)) for each in (sketches, sketches.flip(2)) for turns in (1, 2, 3)]
-        found = nearest(self.index, torch.stack(turned, dim=1).view(-1, 64), 1)
+        found = self.index.search(torch.stack(turned, dim=1).view(-1, 64), 1)
         distances, best = found.distances.view(len(queries), -1).min(1, keepdim=True)
         return found.indices.view(len(queries), -1).gather(1, best).masked_fill(distances > self.FARTHEST, NONE)
 
@@ -104,7 +106,7 @@ class QuadrantFinder(_ThumbnailFinder):
 
     def find(self, queries: ImageSet, count: int) -> Tensor:
         sketches = self.descriptors(queries)
-        found = nearest(self.index, sketches, 1)
+        found = self.index.search(sketches, 1)
         # A flat quarter's sketch is short, and so it is near every other flat one.
         distances = found.distances[:, 0] + 2 * (1 - sketches.norm(dim=1).to(self.device))
         closest_first = distances.view(-1, 4).argsort(dim=1, stable=True)
@@ -129,7 +131,7 @@ class RegionFinder(Finder):
         asking = self._large_rows(queries)
         candidates = torch.full((len(queries), count), NONE, device=self.device)
         if len(asking) and len(self._large_rows(self.images)):
-            distances, rows = self._nearest_regions(self._regions(queries, asking))
+            distances, rows = self._nearest_regions(_unit_rows(queries.detail("regions", asking)))
             votes = (distances[:, -1:] - distances).view(len(asking), -1)
             by_vote = rows.view(len(asking), -1).gather(1, votes.argsort(dim=1, descending=True, stable=True))
             best = first_distinct(by_vote, count)
@@ -140,31 +142,33 @@ class RegionFinder(Finder):
         rows = torch.arange(len(images), device=self.device)
         return rows[images.are_large(rows)]
 
-    @staticmethod
-    def _regions(images: ImageSet, rows: Tensor) -> Tensor:
-        return normalize(images.detail("regions", rows), dim=2).flatten(0, 1)
-
     def _nearest_regions(self, regions: Tensor) -> Neighbours:
-        """For each region, the nearest regions' distances and images."""
-        distances = regions.new_empty((len(regions), 0), dtype=torch.float64)
-        images = regions.new_empty((len(regions), 0), dtype=torch.int64)
-        for rows in self._large_rows(self.images).split(self.IMAGES_AT_ONCE):
-            database = self._regions(self.images, rows)
-            found = nearest(Index(database, self.backend, self.device), regions, self.NEIGHBOURS)
-            owners = rows[found.indices // (len(database) // len(rows))]
+        """For each region, the nearest regions' distances and images. Each rank searches the regions that it holds."""
+        table, detail_rows = self.images.details["regions"], self.images.detail_rows
+        assert detail_rows is not None
+        large = self._large_rows(self.images).cpu()
+        own = large[table.holds(detail_rows[large])]
+        regions_each = table.own.shape[1]
+        count = min(self.NEIGHBOURS, regions_each * len(large))
+
+        distances, images = no_neighbours(len(regions), count, self.device)
+        for rows in own.split(self.IMAGES_AT_ONCE) if len(own) else ():
+            database = _unit_rows(table.take_own(detail_rows[rows]).to(self.device))
+            found = Index(database, self.backend, self.device).search(regions, min(count, len(database)))
+            owners = rows.to(self.device)[found.indices // regions_each]
             distances, order = torch.cat([distances, found.distances], dim=1).sort(dim=1, stable=True)
-            images = torch.cat([images, owners], dim=1).gather(1, order[:, : self.NEIGHBOURS])
-            distances = distances[:, : self.NEIGHBOURS]
-        return Neighbours(distances, images)
+            images = torch.cat([images, owners], dim=1).gather(1, order[:, :count])
+            distances = distances[:, :count]
+        return merge_ranks(Neighbours(distances, images), table.ranks)
+
+
+def _unit_rows(regions: Tensor) -> Tensor:
+    """(n, 9, d) to float32 (9 n, d) of unit length."""
+    return normalize(regions.float(), dim=2).flatten(0, 1)
 
 
 # The backbone's nearest neighbours are candidates too. The gallery finds those itself, as they also give scores.
 FINDERS: list[type[Finder]] = [SpectrumFinder, LayoutFinder, QuarterTurnFinder, QuadrantFinder, RegionFinder]
-
-
-def nearest(index: Index, queries: Tensor, count: int) -> Neighbours:
-    """Up to `count` neighbours: a set may hold a single image."""
-    return index.search(queries, min(count, len(index.database)))
 
 
 def first_distinct(candidates: Tensor, count: int) -> Tensor:

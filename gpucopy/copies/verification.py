@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from gpucopy import distributed
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.large_pairs import grade_large_pairs
 from gpucopy.copies.pairs import Grade, Pairs
@@ -17,20 +16,32 @@ def verify(queries: ImageSet, real: ImageSet, candidates: Tensor, reserves: Tens
     """Compare each query with its candidates (queries, c), which are rows of `real` or NONE.
 
     Returns the pairs that have something in common. `reserves` are further candidates for the queries that match
-    in part: what many pictures share is no evidence.
+    in part: what many pictures share is no evidence. The ranks that hold `real` share the work.
     """
     device = candidates.device
     rows = (candidates != NONE).any(1).nonzero()[:, 0]
-    rows = rows[distributed.share(len(rows))]
-    widened = candidates if reserves is None else torch.cat([candidates, reserves], dim=1)
-    step = tiling(device).matched * (1 if queries.has("luminance") and real.has("luminance") else 8)
+    are_large = queries.has("luminance") and real.has("luminance")
+    widened = torch.cat([candidates, reserves], dim=1) if are_large and reserves is not None else candidates
+    most_fetched = 512  # queries; with large images, their candidates' pictures take about 400 MB
+    step = min(tiling(device).matched, most_fetched) * (1 if are_large else 8)
 
-    def verify_block(part: slice) -> Pairs:
-        block = rows[part]
-        return _verify_block(queries, real, block, candidates[block], widened[block])
+    def verify_fetched(block: Tensor) -> Pairs:
+        """The pictures are fetched first, so that running out of memory repeats no collective."""
+        wanted = widened[block]
+        source_rows = wanted[wanted != NONE].unique()
+        ours, theirs = queries.fetch_pictures(block), real.fetch_pictures(source_rows)
+        # From here on, rows count within what was fetched.
+        lines = torch.arange(len(block), device=device)
+        sources = torch.searchsorted(source_rows, wanted).masked_fill(wanted == NONE, NONE)
 
-    found = Pairs.join(list(in_batches(verify_block, len(rows), step)), device)
-    return Pairs(*map(distributed.gather, vars(found).values()))
+        def verify_part(part: slice) -> Pairs:
+            return _verify_block(ours, theirs, lines[part], sources[part, : candidates.shape[1]], sources[part])
+
+        pairs = Pairs.join(list(in_batches(verify_part, len(block), step)), device)
+        return Pairs(**vars(pairs) | {"queries": block[pairs.queries], "sources": source_rows[pairs.sources]})
+
+    found = Pairs.join([verify_fetched(rows[block]) for block in real.ranks.share_blocks(len(rows), step)], device)
+    return Pairs(*map(real.ranks.gather, vars(found).values()))
 
 
 def _verify_block(queries: ImageSet, real: ImageSet, rows: Tensor, candidates: Tensor, widened: Tensor) -> Pairs:

@@ -1,14 +1,16 @@
 """What is kept of a set of images once it is embedded, and its file format."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpucopy.embedding.details import Details
+from gpucopy.distributed.ranks import ALONE, Ranks
+from gpucopy.distributed.sharded import Sharded, Table
+from gpucopy.embedding.details import Details, are_large
 from gpucopy.embedding.spool import Spools
 from gpucopy.resize import thumbnails
 from gpucopy.storage import PathLike, load_tensors, save_tensors
@@ -31,6 +33,9 @@ class Embedded:
     """Rows are images, in order. With `skipped` images, `positions` gives each row's place in the source.
 
     A transparent or EXIF-rotated image also has variants: the other ways in which a trainer may have seen it.
+
+    If several `ranks` share the set, its tensors hold only this rank's rows, and `table` leads to the others. Its
+    length, names and positions are those of the whole set. `picture` and `pack` need a whole set: see shares.py.
     """
 
     features: Tensor  # (n, d)
@@ -47,9 +52,16 @@ class Embedded:
     variant_counts: Tensor | None = None  # uint8 (n,)
     variants: dict[str, Tensor] = field(default_factory=dict)  # their features, thumbnails and details, by name
     spool_folder: Path | None = None  # where large tensors that are made from these may lie
+    ranks: Ranks = ALONE
+    holders: dict[str, Tensor] = field(default_factory=dict)  # by name, as in `Sharded`; empty for a whole set
 
     def __len__(self) -> int:
-        return len(self.features)
+        return len(self.holders.get("features", self.features))
+
+    def table(self, name: str) -> Sharded:
+        """One of `tensors`, with its rows on all ranks."""
+        own = self.tensors()[name]
+        return Sharded(own, self.holders[name], self.ranks) if self.holders else Sharded.of(own)
 
     def position(self, row: int) -> int:
         return row if self.positions is None else self.positions[row]
@@ -74,13 +86,21 @@ class Embedded:
         images = torch.arange(len(self), device="cpu")
         if not self.variants or self.variant_counts is None:
             return self, images
-        owners = torch.cat([images, images.repeat_interleave(self.variant_counts.cpu().long())])
+        variant_counts = self.table("variant_counts").whole().cpu().long()
+        owners = torch.cat([images, images.repeat_interleave(variant_counts)])
         spools = Spools(self.spool_folder)
         spools.append(self._main_tensors())
         spools.append(self.variants)
+        tables = {}
+        for name, own in spools.finish().items():
+            parts = [self.table(each).holders for each in (name, VARIANT_PREFIX + name) if each in self.tensors()]
+            tables[name] = Sharded(own, torch.cat(parts), self.ranks)
+        return replace(self.with_tables(tables), positions=list(map(self.position, owners.tolist()))), owners
+
+    def with_tables(self, tables: Mapping[str, Table]) -> "Embedded":
+        """The same set with other tensors."""
         fields = {name: getattr(self, name) for name in (*_STORED_FIELDS, "original_at", "draws", "spool_folder")}
-        fields["positions"] = list(map(self.position, owners.tolist()))
-        return self.from_tensors(spools.finish(), self.name_at, **fields), owners
+        return self.from_tensors(tables, self.name_at, **fields)
 
     def _main_tensors(self) -> dict[str, Tensor]:
         every = {"features": self.features, "thumbnails": self.thumbnails}
@@ -95,8 +115,12 @@ class Embedded:
         return every | {VARIANT_PREFIX + name: tensor for name, tensor in self.variants.items()}
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor], name_at: Callable[[int], str], **fields: Any) -> "Embedded":
-        """The inverse of `tensors`."""
+    def from_tensors(cls, tables: Mapping[str, Table], name_at: Callable[[int], str], **fields: Any) -> "Embedded":
+        """The inverse of `tensors`, or of `table` for every name."""
+        tensors = {name: Sharded.of(table).own for name, table in tables.items()}
+        ranks = Sharded.of(tables["features"]).ranks
+        if ranks.size > 1:
+            fields |= {"ranks": ranks, "holders": {name: Sharded.of(table).holders for name, table in tables.items()}}
         details = {name: tensors[name] for name in Details._fields if name in tensors}
         return cls(
             tensors["features"],
@@ -116,7 +140,7 @@ class Embedded:
 
     @classmethod
     def unpack(
-        cls, tensors: dict[str, Tensor], header: dict[str, Any], prefix: str = "", spool_folder: Path | None = None
+        cls, tensors: Mapping[str, Table], header: dict[str, Any], prefix: str = "", spool_folder: Path | None = None
     ) -> "Embedded":
         names, positions = header["names"], header["positions"]
         by_position = names if positions is None else dict(zip(positions, names, strict=True))
@@ -132,5 +156,11 @@ class Embedded:
         return cls.unpack(tensors, header, spool_folder=spool_folder)
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def detail_rows_of(sizes: Tensor) -> Tensor:
+    """(n,), on the host: each image's row among the large images' details, or −1 if it is small."""
+    is_large = are_large(sizes.cpu())
+    return torch.where(is_large, is_large.cumsum(0) - 1, -1)
+
+
+def _under(prefix: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -17,7 +17,8 @@ from gpucopy.embedding.batching import Shard, embed_jobs
 from gpucopy.embedding.cache import Cache, cache_folder
 from gpucopy.embedding.embedded import VARIANT_PREFIX, Embedded
 from gpucopy.embedding.opening import open_role
-from gpucopy.embedding.preparing import HOST, Preparation
+from gpucopy.embedding.preparing import Preparation
+from gpucopy.embedding.shares import gathered, join_tables
 from gpucopy.embedding.spool import Spool, Spools
 from gpucopy.errors import InputError
 from gpucopy.features import check_features, place
@@ -60,7 +61,15 @@ def embed_set(images: Any, backbone: str | nn.Module, settings: Settings) -> Emb
 
 
 def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embedded:
-    """Only the features go to the device, if they fit. The rest stays on the host: on disk, if the source is cached."""
+    """Each rank embeds a share, and gets the whole set."""
+    return gathered(embed_divided(reader, embedder, settings))
+
+
+def embed_divided(reader: Reader, embedder: Embedder, settings: Settings) -> Embedded:
+    """Each rank embeds a share, and keeps only that.
+
+    Only the features go to the device, if they fit. The rest stays on the host: on disk, if the source is cached.
+    """
     while True:
         try:
             tensors, failures, spool_folder = _embed_share(reader, embedder, settings)
@@ -70,21 +79,24 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
                 raise
             reader.raise_white_level(error)
 
-    tensors = distributed.gather_named(tensors, HOST)
-    failures = {position: reason for part in distributed.gather_objects(failures) for position, reason in part.items()}
-    if not tensors:
-        raise InputError(f"{reader.role} holds no image that can be read")
-    for prefix in "", VARIANT_PREFIX:
-        if embedder.features_are_thumbnails and f"{prefix}thumbnails" in tensors:
-            tensors[f"{prefix}features"] = _pixel_features(tensors[f"{prefix}thumbnails"], embedder, spool_folder)
-        elif f"{prefix}features" in tensors:
-            described = f"{reader.role}, embedded by {embedder.name} in {embedder.precision},"
-            check_features(tensors[f"{prefix}features"], described)
-    tensors["features"] = place(tensors["features"], embedder.device)
+    with distributed.failing_together():
+        for prefix in "", VARIANT_PREFIX:
+            if embedder.features_are_thumbnails and f"{prefix}thumbnails" in tensors:
+                tensors[f"{prefix}features"] = _pixel_features(tensors[f"{prefix}thumbnails"], embedder, spool_folder)
+            elif f"{prefix}features" in tensors:
+                described = f"{reader.role}, embedded by {embedder.name} in {embedder.precision},"
+                check_features(tensors[f"{prefix}features"], described)
 
-    count = len(tensors["features"]) + len(failures)
+    tables = join_tables(tensors, distributed.current())
+    failures = {position: reason for part in distributed.gather_objects(failures) for position, reason in part.items()}
+    if not tables:
+        raise InputError(f"{reader.role} holds no image that can be read")
+    features = tables["features"]
+    tables["features"] = features.with_own(place(features.own, embedder.device))
+
+    count = len(features) + len(failures)
     return Embedded.from_tensors(
-        tensors,
+        tables,
         reader.source.name,
         made_by=embedder.identity,
         skipped={reader.source.name(position): reason for position, reason in failures.items()},
@@ -97,7 +109,7 @@ def embed_reader(reader: Reader, embedder: Embedder, settings: Settings) -> Embe
 
 
 def _pixel_features(thumbnails: Tensor, embedder: Embedder, spool_folder: Path | None) -> Tensor:
-    """These take four times the thumbnails' room, so they are neither cached nor sent between ranks."""
+    """These take four times the thumbnails' room, so they are not cached."""
     spool = Spool(spool_folder)
     for part in thumbnails.split(SHARD):
         spool.append(embedder.network(part))

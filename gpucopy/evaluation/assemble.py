@@ -13,10 +13,12 @@ from gpucopy.copies.detector import CopyRateResult, Detector
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import Pairs
 from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.shares import for_showing
 from gpucopy.evaluation import records, set_up
 from gpucopy.evaluation.real_side import RealSide
 from gpucopy.evaluation.verdict import reach_verdict, relative_variety
 from gpucopy.report.findings import Audit, Evidence, Label, PageMaterial, Pair, Run
+from gpucopy.report.report_page import RELATIVES
 from gpucopy.report.result import Report
 from gpucopy.stats.ct import MIN_SAMPLES, CTResult
 from gpucopy.stats.frechet import frechet_warning
@@ -51,7 +53,7 @@ def assemble(
     every_sample = records.every_sample(found, samples, real.train, labels)
     sets = {"generated": samples, "train": real.train, "heldout": real.heldout}
     verified = map(samples.position, found.verified.queries.tolist())
-    return Report(
+    report = Report(
         verdict=reach_verdict(bool(copies), *trusted, variety),
         problems=set_up.find_problems(found, samples, real, evidence),
         notes=notes,
@@ -78,11 +80,20 @@ def assemble(
         groups=records.groups(every_sample),
         samples=every_sample,
         run=run,
-        page=PageMaterial(
-            images={role: images for role, images in sets.items() if images},
-            transforms=dict(zip(verified, found.verified.transforms.tolist(), strict=True)),
-        ),
     )
+    shown = sets | {"train": for_showing(real.train, _pictured_sources(report))}
+    page = PageMaterial(
+        images={role: images for role, images in shown.items() if images is not None},
+        transforms=dict(zip(verified, found.verified.transforms.tolist(), strict=True)),
+    )
+    return dataclasses.replace(report, page=page)
+
+
+def _pictured_sources(report: Report) -> list[int]:
+    """The positions of all training images that the page may show. One rank draws it, without the others."""
+    pairs = *report.copies, *report.closest, *report.audit.heldout_pairs
+    at_risk = [position for image in report.at_risk for position in (image.source, *image.duplicates[:RELATIVES])]
+    return [pair.source for pair in pairs] + at_risk
 
 
 def _ct_tests(samples: Embedded, real: RealSide) -> tuple[CTResult | None, CTResult | None, dict[str, str]]:

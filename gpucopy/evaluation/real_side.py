@@ -8,9 +8,11 @@ from torch import Tensor
 from gpucopy.copies.clusters import find_clusters
 from gpucopy.copies.controls import SMALL_EFFECT, differ
 from gpucopy.copies.detector import Detector
-from gpucopy.copies.images import ImageSet, take
+from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import Pairs
+from gpucopy.embedding.cache import cache_folder
 from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.shares import divided, spooled
 from gpucopy.hardware import exact_math
 from gpucopy.randomness import seeded_sample
 from gpucopy.settings import Settings
@@ -22,11 +24,14 @@ SPREAD_POINTS = 2000  # enough to find a small effect
 
 
 class RealSide:
+    """If `train` is divided among ranks, all of them ask for the same parts, in the same order."""
+
     def __init__(self, train: Embedded, heldout: Embedded | None, settings: Settings, device: torch.device) -> None:
         self.train, self.heldout, self.settings, self.device = train, heldout, settings, device
         self.has_pictures = all(images.thumbnails is not None for images in (train, heldout) if images)
         heldout_features = heldout.features if heldout else None
-        self.quality = QualityReference(train.features, settings.backend, device, heldout_features)
+        gather = functools.partial(spooled, folder=cache_folder() if settings.cache else None)
+        self.quality = QualityReference(train.table("features"), settings.backend, device, heldout_features, gather)
         self._detectors: dict[bool, Detector] = {}
 
     def detector(self, samples: Embedded | None = None) -> Detector:
@@ -35,7 +40,7 @@ class RealSide:
         if with_pictures not in self._detectors:
             searched, owners = self.train.with_variants()
             train = ImageSet.of(searched, with_pictures)
-            heldout = ImageSet.of(self.heldout, with_pictures) if self.heldout else None
+            heldout = ImageSet.of(divided(self.heldout, self.train.ranks), with_pictures) if self.heldout else None
             options = self.settings.seed, self.settings.backend, self.device
             self._detectors[with_pictures] = Detector(train, heldout, *options, owners)
         return self._detectors[with_pictures]
@@ -53,7 +58,7 @@ class RealSide:
         if self.heldout is None or self.why_no_ct:
             return None
         options = self.settings.cells, self.settings.pca_dim, self.settings.seed, self.settings.backend
-        return CTReference(self.train.features, self.heldout.features, *options, self.device)
+        return CTReference(self.train.table("features"), self.heldout.features, *options, self.device)
 
     @property
     def audits_train(self) -> bool:
@@ -87,10 +92,11 @@ class RealSide:
         if self.heldout is None:
             return False
 
-        def some(features: Tensor) -> Tensor:
-            return take(features, seeded_sample(len(features), SPREAD_POINTS, self.settings.seed)).to(self.device)
+        def some(images: Embedded) -> Tensor:
+            rows = seeded_sample(len(images), SPREAD_POINTS, self.settings.seed)
+            return images.table("features").take(rows).to(self.device)
 
-        ours, theirs = some(self.train.features), some(self.heldout.features)
+        ours, theirs = some(self.train), some(self.heldout)
         spreads = torch.cat([ours, theirs.to(ours.dtype)])
         spreads = (spreads - spreads.mean(0)).norm(dim=1)
         return differ(spreads[: len(ours)], spreads[len(ours) :])

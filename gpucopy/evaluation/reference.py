@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpucopy import distributed
 from gpucopy.backbones.embedder import Embedder
 from gpucopy.copies.detector import CopyRateResult
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.embedding.opening import open_role
-from gpucopy.embedding.pipeline import embed_reader, make_embedder
+from gpucopy.embedding.pipeline import embed_divided, make_embedder
+from gpucopy.embedding.shares import divided, for_showing, gathered
 from gpucopy.evaluation import inputs, records
 from gpucopy.evaluation.assemble import assemble, find_copies
 from gpucopy.evaluation.real_side import RealSide
 from gpucopy.features import check_dimensions, place
 from gpucopy.hardware import pick_device
-from gpucopy.report.duplicates import Duplicates
+from gpucopy.report.duplicates import PICTURED_CLUSTERS, PICTURED_LEAKS, PICTURED_MEMBERS, Duplicates
 from gpucopy.report.findings import PageMaterial, Pair, Run
 from gpucopy.report.result import Report
 from gpucopy.search import check_backend
@@ -56,8 +58,8 @@ class Reference:
         opened = inputs.open_roles(given, self.settings)
         inputs.check_comparable(opened, lambda: self.embedder)
         self.origins = {role: inputs.describe(given[role]) for role in opened}  # as reports name the data
-        self.train = self._embed(opened["train"])
-        self.heldout = self._embed(opened["heldout"]) if "heldout" in opened else None
+        self.train = self._on_device(divided(self._embed(opened["train"]), distributed.current()))
+        self.heldout = self._embed_whole(opened["heldout"]) if "heldout" in opened else None
         self._real = RealSide(self.train, self.heldout, self.settings, self.device)
 
     @functools.cached_property
@@ -78,13 +80,19 @@ class Reference:
         """Samples, checked against this reference and embedded. `evaluate` takes the result as it is."""
         opened = open_role(generated, "generated", self.settings)
         inputs.check_comparable({"train": self.train, "generated": opened}, lambda: self.embedder)
-        samples = self._embed(opened)
+        samples = self._embed_whole(opened)
         check_dimensions(train=self.train.features.shape[1], generated=samples.features.shape[1])
         return samples
 
     def _embed(self, opened: Reader | Embedded) -> Embedded:
-        embedded = embed_reader(opened, self.embedder, self.settings) if isinstance(opened, Reader) else opened
-        return dataclasses.replace(embedded, features=place(embedded.features, self.device))
+        return embed_divided(opened, self.embedder, self.settings) if isinstance(opened, Reader) else opened
+
+    def _embed_whole(self, opened: Reader | Embedded) -> Embedded:
+        """Only the training set stays divided among the ranks."""
+        return self._on_device(gathered(self._embed(opened)))
+
+    def _on_device(self, images: Embedded) -> Embedded:
+        return dataclasses.replace(images, features=place(images.features, self.device))
 
     def evaluate(self, generated: Any, groups: Any = None, origin: str | None = None) -> Report:
         """`groups` is as in `gpucopy.evaluate`. `origin` is what the report calls the samples, if not their path."""
@@ -118,15 +126,19 @@ class Reference:
         clusters = self._real.clusters
         redundant = {row for rows in clusters for row in rows[1:]}
         sets = {"train": self.train, "heldout": self.heldout}
+        positions, leaks = [list(map(self.train.position, rows)) for rows in clusters], self.find_leaks()
+        pictured = [position for cluster in positions[:PICTURED_CLUSTERS] for position in cluster[:PICTURED_MEMBERS]]
+        pictured += [leak.source for leak in leaks[:PICTURED_LEAKS]]
+        shown = sets | {"train": for_showing(self.train, pictured)}
         found = Duplicates(
-            clusters=[list(map(self.train.position, rows)) for rows in clusters],
-            leaks=self.find_leaks(),
+            clusters=positions,
+            leaks=leaks,
             kept=tuple(self.train.position(row) for row in range(len(self.train)) if row not in redundant),
             names={self.train.position(row): self.train.name(row) for rows in clusters for row in rows},
             counts={role: len(images) if images else 0 for role, images in sets.items()},
             skipped={role: images.skipped for role, images in sets.items() if images and images.skipped},
             run=self._run(),
-            page=PageMaterial({role: images for role, images in sets.items() if images}),
+            page=PageMaterial({role: images for role, images in shown.items() if images is not None}),
         )
         return found.private() if self.settings.private else found
 
@@ -140,7 +152,7 @@ class Reference:
         header: dict[str, Any] = {"options": options, "origins": self.origins}
         for role, images in ("train", self.train), ("heldout", self.heldout):
             if images:
-                packed, header[role] = images.pack(f"{role}.")
+                packed, header[role] = gathered(images).pack(f"{role}.")
                 tensors |= packed
         save_tensors(path, FORMAT, VERSION, tensors, header)
 

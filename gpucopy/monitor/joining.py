@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpucopy import distributed
 from gpucopy.embedding.embedded import Embedded
+from gpucopy.embedding.shares import gathered, join_tables
 
 
 def join_lists(own: Iterable[Any]) -> list[Any]:
@@ -19,6 +20,11 @@ def join_lists(own: Iterable[Any]) -> list[Any]:
 
 def join_embedded(own_parts: list[Embedded]) -> Embedded:
     """All ranks' parts as one set on the host, in rank order. Every rank must call it, and one must have a part."""
+    return gathered(join_in_place(own_parts))
+
+
+def join_in_place(own_parts: list[Embedded]) -> Embedded:
+    """Likewise, but each part stays on its rank."""
     pieces: dict[str, list[Tensor]] = collections.defaultdict(list)
     own_headers = []
     for part in own_parts:
@@ -28,8 +34,8 @@ def join_embedded(own_parts: list[Embedded]) -> Embedded:
             pieces[name].append(tensor)
 
     own_tensors = {name: torch.cat([piece.cpu() for piece in each]) for name, each in pieces.items()}
-    tensors = distributed.gather_named(own_tensors, torch.device("cpu"))
+    tables = join_tables(own_tensors, distributed.current())
     headers = join_lists(own_headers)
     names = [name for header in headers for name in header["names"]]
     skipped = {name: reason for header in headers for name, reason in header["skipped"].items()}
-    return Embedded.unpack(tensors, headers[0] | {"names": names, "skipped": skipped, "positions": None})
+    return Embedded.unpack(tables, headers[0] | {"names": names, "skipped": skipped, "positions": None})

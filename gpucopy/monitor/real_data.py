@@ -1,4 +1,4 @@
-"""Recognises real data of which each rank was given only a part, and puts the parts together.
+"""Recognises real data of which each rank was given only a part, and makes one set of the parts.
 
 `split_dataset_by_node` and WebDataset do that. Compared with one part alone, most copies would be missed.
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 from gpucopy import distributed
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.embedding.opening import open_role
-from gpucopy.monitor.joining import join_embedded
+from gpucopy.monitor.joining import join_in_place
 from gpucopy.settings import Settings
 from gpucopy.sources.reader import Reader
 from gpucopy.storage import text_digest
@@ -25,7 +25,7 @@ Opened = Reader | Embedded
 
 
 def whole_set(given: Any, role: str, settings: Settings, embed: Callable[[Opened], Embedded]) -> Any:
-    """What to give `Reference` for a role, the same on every rank. Every rank must call it."""
+    """What to give `Reference` for a role: one set, which may be divided among the ranks. Every rank must call it."""
     if given is None or distributed.size() == 1:
         return given
     opened = _open(given, role, settings)
@@ -41,7 +41,7 @@ def whole_set(given: Any, role: str, settings: Settings, embed: Callable[[Opened
     # Several ranks may have read the same images, perhaps in another order. Only the first of them counts.
     contents = distributed.gather_objects(_unordered_digest(part))
     is_first = contents.index(contents[rank]) == rank
-    return join_embedded([part] if is_first else [])
+    return join_in_place([part] if is_first else [])
 
 
 def _open(given: Any, role: str, settings: Settings) -> Opened:

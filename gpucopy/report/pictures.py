@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterable
 
-import numpy as np
 from PIL import Image
 
 from gpucopy.embedding.details import are_large
@@ -45,7 +44,7 @@ def _with_detail(thumbnail: Image.Image, images: Embedded, position: int) -> Ima
     if details is None or details.luminance is None or not are_large(details.sizes[row : row + 1]):
         return thumbnail
     detail_row = int(are_large(details.sizes[:row]).sum())
-    luminance = Image.fromarray(np.array(details.luminance[detail_row].cpu()))
+    luminance = Image.fromarray(details.luminance[detail_row].cpu().numpy())
     _, *chroma = thumbnail.resize(luminance.size).convert("YCbCr").split()
     height, width = details.sizes[row].tolist()
     size = [max(1, round(2 * luminance.width * side / max(height, width))) for side in (width, height)]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpucopy import distributed
 from gpucopy.errors import InputError
 from gpucopy.features import Features, check_sets
 from gpucopy.hardware import Device, exact_math
@@ -42,10 +41,7 @@ class Index:
 
         Rows at or beyond a query's radius in `within` (m,) are not sought: that radius stands in their place.
         """
-        mine = distributed.share(len(queries))
-        radii = None if within is None else within[mine]
-        nearest = retry_smaller(lambda: self._search(queries[mine], k, radii))
-        return Neighbours(*map(distributed.gather, nearest))
+        return retry_smaller(lambda: self._search(queries, k, within))
 
     def _search(self, points: Tensor, k: int, radii: Tensor | None) -> Neighbours:
         distances = torch.full((len(points), k), torch.inf, dtype=torch.float64, device=self.device)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gpucopy.distributed.sharded import Sharded, Table
 from gpucopy.errors import InputError
 from gpucopy.features import Features, check_count, check_sets
 from gpucopy.hardware import Device, exact_math
@@ -79,29 +80,40 @@ class CTResult:
 
 
 class Placed:
-    """Projected points among a partition's cells. They may lie on the host, and are searched a chunk at a time."""
+    """Projected points among a partition's cells. They may lie on the host, and are searched a chunk at a time.
 
-    def __init__(self, points: Tensor, centres: Tensor, indexes: list[Index | None]) -> None:
-        self._points, self._centres, self._indexes = points, centres, indexes
-        self.cells = retry_smaller(lambda: assign(points, centres))  # (n,)
-        # (n,): the distance to the nearest training point of the same cell, or infinity if it has none
-        self.within = torch.full_like(self.cells, torch.inf, dtype=torch.float64)
-        for part, cells, distances in self._chunks(self.within):
-            for cell, index in enumerate(indexes):
+    Either the points or the partition's training points may be divided among ranks. Every rank gets every result.
+    """
+
+    def __init__(self, points: Sharded, partition: "Partition") -> None:
+        self._points, self._centres, self._indexes = points, partition.centres, partition.indexes
+        self._train_ranks = partition.train.ranks
+        self._own_cells = retry_smaller(lambda: assign(points.own, self._centres))
+        within = torch.full_like(self._own_cells, torch.inf, dtype=torch.float64)
+        for part, cells, distances in self._chunks(within):
+            for cell, index in enumerate(self._indexes):
                 members = (cells == cell).nonzero()[:, 0]
                 if index is not None and len(members):
                     distances[members] = index.search(part[members], 1).distances[:, 0]
+        self._own_within = self._train_ranks.minimum(within)
+
+        self.cells = self._of_all_points(self._own_cells)  # (n,)
+        # (n,): the distance to the nearest training point of the same cell, or infinity if it has none
+        self.within = self._of_all_points(self._own_within)
+
+    def _of_all_points(self, own_values: Tensor) -> Tensor:
+        return self._points.with_own(own_values).whole().to(own_values.device)
 
     def _chunks(self, distances: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Points on the device, with their cells and a view of their `distances`."""
         rows = max(1, QUERY_VALUES // max(self._centres.shape))
-        parts = chunks(self._points, self._centres.device, rows)
-        return zip(parts, self.cells.split(rows), distances.split(rows), strict=True)
+        parts = chunks(self._points.own, self._centres.device, rows)
+        return zip(parts, self._own_cells.split(rows), distances.split(rows), strict=True)
 
     @functools.cached_property
     @exact_math()
     def overall(self) -> Tensor:
-        """(n,): the distance to the nearest training point of any cell.
+        """(n,): the distance to the nearest training point of any cell. Its first use is a collective.
 
         Another cell can hold a nearer point only if its boundary is nearer. For x in the cell of centre a, the
         boundary with the cell of b lies at (‖x − b‖² − ‖x − a‖²) / (2‖a − b‖).
@@ -109,7 +121,7 @@ class Placed:
         origin = self._centres.double().mean(0)
         centres = self._centres - origin
         separations = torch.cdist(centres, centres, compute_mode="donot_use_mm_for_euclid_dist")
-        overall = self.within.clone()
+        overall = self._own_within.clone()
         for part, cells, distances in self._chunks(overall):
             squares = torch.cdist(part - origin, centres).square()  # (rows, cells)
             excess = squares - squares.gather(1, cells[:, None])
@@ -118,28 +130,27 @@ class Placed:
                 near = (reaches_boundary & (cells != cell)).nonzero()[:, 0]
                 if index is not None and len(near):
                     distances[near] = index.search(part[near], 1, within=distances[near]).distances[:, 0]
-        return overall
+        return self._of_all_points(self._train_ranks.minimum(overall))
 
 
 class Partition:
     """Projected training points in k-means cells, with the held-out points placed among them.
 
-    It takes over `train` and sorts its rows by cell, so that every cell's index is a view of the one copy.
+    It takes over `train` and sorts each rank's rows by cell, so that every cell's index is a view of the one copy.
     """
 
-    def __init__(
-        self, train: Tensor, heldout: Tensor, cells: int, seed: int, backend: str, device: torch.device
-    ) -> None:
-        self.centres = retry_smaller(lambda: fit_centres(train, cells, seed, device))
-        train_cells = retry_smaller(lambda: assign(train, self.centres))
-        _reorder_rows(train, train_cells.argsort(stable=True).to(train.device))
-        self.train = train
-        self.train_counts: list[int] = train_cells.bincount(minlength=cells).tolist()
-        self.indexes = [Index(rows, backend, device) if len(rows) else None for rows in train.split(self.train_counts)]
-        self.heldout = Placed(heldout, self.centres, self.indexes)
+    def __init__(self, train: Sharded, heldout: Tensor, centres: Tensor, backend: str) -> None:
+        self.train, self.centres = train, centres
+        own_cells = retry_smaller(lambda: assign(train.own, centres))
+        _reorder_rows(train.own, own_cells.argsort(stable=True).to(train.own.device))
+        own_counts = own_cells.bincount(minlength=len(centres))
+        self.train_counts: list[int] = train.ranks.sum(own_counts).tolist()
+        by_cell = train.own.split(own_counts.tolist())
+        self.indexes = [Index(rows, backend, centres.device) if len(rows) else None for rows in by_cell]
+        self.heldout: Placed = Placed(Sharded.of(heldout), self)
 
-    def test(self, generated: Tensor) -> CTResult:
-        samples = Placed(generated, self.centres, self.indexes)
+    def test(self, generated: Table) -> CTResult:
+        samples = Placed(Sharded.of(generated), self)
         cells = tuple(self._test_cell(cell, samples) for cell in range(len(self.centres)))
         statistic, pvalue = _combine(cells)
         over = sum(cell.z_representation > Z_ONE_SIDED for cell in cells) / len(cells)
@@ -187,12 +198,15 @@ def proportion_z(hits: int, total: int, other_hits: int, other_total: int) -> fl
 
 
 class CTReference:
-    """The real side of C_T, from checked features. It holds one projected copy of the training set."""
+    """The real side of C_T, from checked features. It holds one projected copy of the training set.
+
+    If that set is divided among ranks, all of them make the same calls, with the same held-out points and samples.
+    """
 
     @exact_math()
     def __init__(
         self,
-        train: Tensor,
+        train: Table,
         heldout: Tensor,
         cells: int,
         pca_dim: int | None,
@@ -206,7 +220,7 @@ class CTReference:
             check_whole("pca_dim", pca_dim)
         if cells > len(train):
             raise InputError(f"cells={cells} exceeds the {len(train)} training points")
-        self._features = train
+        self._features = Sharded.of(train)
         self._cells, self._seed, self._backend, self._device = cells, seed, backend, device
         self.project = Projection.fit(train, pca_dim, device)
         self.heldout = self.project(heldout)
@@ -217,13 +231,14 @@ class CTReference:
 
     @property
     def train(self) -> Tensor:
-        """The projected training points, sorted by cell."""
-        return self.partition.train
+        """This rank's projected training points, sorted by cell."""
+        return self.partition.train.own
 
     @exact_math()
-    def _partition_of(self, features: Tensor) -> Partition:
-        cells = min(self._cells, len(features))
-        return Partition(self.project(features), self.heldout, cells, self._seed, self._backend, self._device)
+    def _partition_of(self, features: Sharded) -> Partition:
+        points = features.with_own(self.project(features.own))
+        centres = fit_centres(points, min(self._cells, len(points)), self._seed, self._device)
+        return Partition(points, self.heldout, self._features.ranks.first(centres), self._backend)
 
     @exact_math()
     def test(self, generated: Tensor) -> CTResult:
@@ -232,7 +247,7 @@ class CTReference:
     @exact_math()
     def modified_test(self, generated: Tensor) -> CTResult:
         """With the roles of the training and generated sets swapped, in the same projection."""
-        return self._partition_of(generated).test(self.train)
+        return self._partition_of(Sharded.of(generated)).test(self.partition.train)
 
 
 def ct_test(

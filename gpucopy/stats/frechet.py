@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpucopy.distributed.sharded import Sharded, Table
 from gpucopy.stats.moments import mean_and_covariance
 
 # FID's authors ask for at least 10,000 images, with features of 2,048 dimensions.
@@ -20,14 +21,15 @@ class Gaussian(NamedTuple):
     root: Tensor  # float64 (d, r): the covariance is root @ root.T
 
     @classmethod
-    def fit(cls, points: Tensor, device: torch.device) -> "Gaussian":
-        count, dimensions = points.shape
+    def fit(cls, points: Table, device: torch.device) -> "Gaussian":
+        table = Sharded.of(points)
+        count, dimensions = len(table), table.own.shape[1]
         if count <= dimensions:
             # The centred points are themselves a root, and a smaller one than the covariance would give.
-            points = points.to(device, torch.float64)
-            mean = points.mean(0)
-            return cls(mean, (points - mean).T / math.sqrt(count - 1))
-        mean, covariance = mean_and_covariance(points, device)
+            whole = table.whole().to(device, torch.float64)
+            mean = whole.mean(0)
+            return cls(mean, (whole - mean).T / math.sqrt(count - 1))
+        mean, covariance = mean_and_covariance(table, device)
         root, is_singular = torch.linalg.cholesky_ex(covariance)
         if is_singular:
             eigenvalues, eigenvectors = torch.linalg.eigh(covariance)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpucopy.distributed.sharded import Sharded, Table
 from gpucopy.hardware import inner_products
 from gpucopy.randomness import seeded_sample
 
@@ -27,15 +28,15 @@ class KernelDistance:
 
 
 def estimate(
-    generated: Tensor, real: Tensor, subsets: int, subset_size: int, seed: int, device: torch.device
+    generated: Tensor, real: Table, subsets: int, subset_size: int, seed: int, device: torch.device
 ) -> KernelDistance:
     size = min(subset_size, len(generated), len(real))
     if size == len(generated) == len(real):
         subsets = 1  # every subset would be the same
 
-    def subset(points: Tensor, number: int, side: int) -> Tensor:
+    def subset(points: Table, number: int, side: int) -> Tensor:
         rows = seeded_sample(len(points), size, (seed, number, side))
-        return points[rows.to(points.device)].to(device)
+        return Sharded.of(points).take(rows).to(device)
 
     estimates, shared_variances = [], []
     for number in range(subsets):

@@ -1,7 +1,7 @@
 """Seeded k-means: k-means++ starts (Arthur and Vassilvitskii 2007), then Lloyd's iterations.
 
 All starts run as one batch, so centres have the shape (starts, cells, d). The points may lie on the host, and are
-never copied whole: an iteration needs only `cell_sums`, which is a sum over chunks of rows.
+never copied whole: an iteration needs only `cell_sums`, which is a sum over chunks of rows and over ranks.
 """
 
 import math
@@ -11,8 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpucopy.distributed.sharded import Sharded, Table
+from gpucopy.memory import retry_smaller
 from gpucopy.randomness import seeded_sample
-from gpucopy.stats.moments import chunk_rows, chunks, column_sums, product_rows
+from gpucopy.stats.moments import chunk_rows, chunks, column_means, product_rows
 
 STARTS = 10
 MAX_ITERATIONS = 100
@@ -28,27 +30,34 @@ class CellSums(NamedTuple):
     costs: Tensor  # (starts,): the squared distances to the nearest centres, less a term that all starts share
 
 
-def fit_centres(points: Tensor, cells: int, seed: int, device: torch.device | None = None) -> Tensor:
+def fit_centres(points: Table, cells: int, seed: int, device: torch.device | None = None) -> Tensor:
     """Centres (cells, d) on the device. The starts compete on a sample, and the best is refined on all points."""
-    device = device or points.device
-    count, dimensions = points.shape
-    sample_rows = seeded_sample(count, max(MIN_SAMPLE, SAMPLE_PER_CELL * cells), seed)
-    sample = points[sample_rows.to(points.device)].to(device)
+    table = Sharded.of(points)
+    own, ranks = table.own, table.ranks
+    device, dimensions = device or own.device, own.shape[1]
+    sample = table.take(seeded_sample(len(table), max(MIN_SAMPLE, SAMPLE_PER_CELL * cells), seed)).to(device)
 
     # The work is done in float32, on points that are centred and scaled to a mean length of 1.
-    origin = (column_sums(points, device) / count).to(points.dtype)
+    origin = column_means(table, device).to(own.dtype)
     scale = float(torch.linalg.vector_norm(sample - origin, dim=1, dtype=torch.float64).mean()) or 1.0
 
     def normalised(rows: Tensor, starts: int) -> Iterator[Tensor]:
         for part in chunks(rows, device, product_rows(max(starts * cells, dimensions), device)):
             yield (part - origin).div_(scale).float()
 
-    sample_parts = list(normalised(sample, STARTS))
-    starts = _plus_plus(torch.cat(sample_parts), cells, seed)
-    candidates, costs = lloyd(starts, lambda centres: cell_sums(sample_parts, centres))
-    best = candidates[costs.argmin()]
-    refined, _ = lloyd(best[None], lambda centres: cell_sums(normalised(points, 1), centres))
-    return refined[0].to(points.dtype) * scale + origin
+    def best_start() -> Tensor:
+        sample_parts = list(normalised(sample, STARTS))
+        starts = _plus_plus(torch.cat(sample_parts), cells, seed)
+        candidates, costs = lloyd(starts, lambda centres: cell_sums(sample_parts, centres))
+        return candidates[costs.argmin()]
+
+    def sums_over_all_points(centres: Tensor) -> CellSums:
+        own_sums = retry_smaller(lambda: cell_sums(normalised(own, 1), centres))
+        return CellSums(*map(ranks.sum, own_sums))
+
+    best = ranks.first(retry_smaller(best_start))  # so that all ranks take the same steps
+    refined, _ = lloyd(best[None], sums_over_all_points)
+    return refined[0].to(own.dtype) * scale + origin
 
 
 def assign(points: Tensor, centres: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpucopy.distributed.sharded import Sharded, Table
 from gpucopy.errors import InputError
 from gpucopy.features import magnitude
 from gpucopy.hardware import fits_on, inner_products, tiling
@@ -50,6 +51,8 @@ def scatter_matrix(points: Tensor, centre: Tensor) -> Tensor:
     dimensions, device = len(centre), centre.device
     upper = centre.new_zeros((dimensions, dimensions), dtype=torch.float64)
     band = CPU_BAND if device.type == "cpu" else dimensions
+    if not len(points):
+        return upper
     for part in chunks(points, device, max(chunk_rows(dimensions, device), MIN_PRODUCT_ROWS)):
         centred = (part.to(centre.dtype) - centre).T.contiguous()  # (d, rows)
         for start in range(0, dimensions, band):
@@ -57,20 +60,26 @@ def scatter_matrix(points: Tensor, centre: Tensor) -> Tensor:
     return upper.triu() + upper.triu(1).T
 
 
-def mean_and_covariance(points: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+def column_means(table: Sharded, device: torch.device) -> Tensor:
+    """(d,), in float64."""
+    return table.ranks.sum(retry_smaller(lambda: column_sums(table.own, device))) / len(table)
+
+
+def mean_and_covariance(table: Sharded, device: torch.device) -> tuple[Tensor, Tensor]:
     """The mean (d,) and the unbiased covariance (d, d) of points (n, d), in float64."""
-    count, dimensions = points.shape
+    own, count, dimensions = table.own, len(table), table.own.shape[1]
     if dimensions > MAX_DIMENSIONS:
         raise InputError(f"features may have up to {MAX_DIMENSIONS:,} dimensions here, not {dimensions:,}")
-    mean = retry_smaller(lambda: column_sums(points, device)) / count
+    mean = column_means(table, device)
 
     # Products in float32 move a Fréchet distance by only about 1e-7, provided that the covariance is far from
     # singular for want of points, and that no square overflows or underflows.
-    float32_suffices = count >= 8 * dimensions and 1e-12 < magnitude(points) < 1e12
-    centre = mean.to(points.dtype if float32_suffices else torch.float64)
+    largest = max(table.ranks.gather_objects(magnitude(own) if len(own) else 0.0))
+    float32_suffices = count >= 8 * dimensions and 1e-12 < largest < 1e12
+    centre = mean.to(own.dtype if float32_suffices else torch.float64)
     rounding = mean - centre
-    scatter = retry_smaller(lambda: scatter_matrix(points, centre)) - count * torch.outer(rounding, rounding)
-    return mean, scatter / max(count - 1, 1)
+    scatter = table.ranks.sum(retry_smaller(lambda: scatter_matrix(own, centre)))
+    return mean, (scatter - count * torch.outer(rounding, rounding)) / max(count - 1, 1)
 
 
 @dataclass(frozen=True)
@@ -81,11 +90,14 @@ class Projection:
     axes: Tensor | None  # (d, dimensions)
 
     @classmethod
-    def fit(cls, points: Tensor, dimensions: int | None, device: torch.device) -> "Projection":
-        if dimensions is None or dimensions >= points.shape[1]:
-            return cls(points.new_zeros(points.shape[1], device=device), None)
-        mean, covariance = mean_and_covariance(points, device)
-        return cls(mean.to(points.dtype), leading_eigenvectors(covariance, dimensions).to(points.dtype))
+    def fit(cls, points: Table, dimensions: int | None, device: torch.device) -> "Projection":
+        table = Sharded.of(points)
+        width, dtype = table.own.shape[1], table.own.dtype
+        if dimensions is None or dimensions >= width:
+            return cls(torch.zeros(width, dtype=dtype, device=device), None)
+        mean, covariance = mean_and_covariance(table, device)
+        axes = table.ranks.first(leading_eigenvectors(covariance, dimensions))  # their signs are arbitrary
+        return cls(mean.to(dtype), axes.to(dtype))
 
     def __call__(self, points: Tensor) -> Tensor:
         """A new tensor (n, dimensions): on the device if it fits there, else on the host."""

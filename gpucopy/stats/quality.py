@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpucopy.distributed.sharded import Sharded, Table
 from gpucopy.errors import InputError
 from gpucopy.features import Features, check_count, check_sets
 from gpucopy.hardware import Device, exact_math
 from gpucopy.memory import retry_smaller
 from gpucopy.search import Index
+from gpucopy.search.merging import ShardedIndex
 from gpucopy.settings import check_whole
 from gpucopy.stats import kid
 from gpucopy.stats.fld import FeatureLikelihood, FLDReference
@@ -48,17 +50,26 @@ class QualityFigures(NamedTuple):
 class QualityReference:
     """The real side of the quality metrics, from checked features. Each part is prepared on first use, and kept.
 
-    Only FLD needs `heldout`. A method raises `InputError` if a set is too small for it.
+    Only FLD needs `heldout`. A method raises `InputError` if a set is too small for it. If `real` is divided among
+    ranks, all of them make the same calls, and `gather` puts it together for FLD.
     """
 
-    def __init__(self, real: Tensor, backend: str, device: torch.device, heldout: Tensor | None = None) -> None:
-        self.real, self.backend, self.device, self.heldout = real, backend, device, heldout
+    def __init__(
+        self,
+        real: Table,
+        backend: str,
+        device: torch.device,
+        heldout: Tensor | None = None,
+        gather: Callable[[Sharded], Tensor] = Sharded.whole,
+    ) -> None:
+        self._gather = gather
+        self.real, self.backend, self.device, self.heldout = Sharded.of(real), backend, device, heldout
         self._radii: dict[int, Tensor] = {}  # by k
         self._fld: dict[int, FLDReference] = {}  # by seed
 
     @functools.cached_property
-    def _index(self) -> Index:
-        return Index(self.real, self.backend, self.device)
+    def _index(self) -> ShardedIndex:
+        return ShardedIndex(self.real, self.backend, self.device)
 
     @functools.cached_property
     def _gaussian(self) -> Gaussian:
@@ -108,24 +119,26 @@ class QualityReference:
     def precision_recall(self, generated: Tensor, k: int = K) -> PrecisionRecall:
         self._check_counts(generated, k + 1)
         if k not in self._radii:
-            self._radii[k] = _ball_radii(self._index, k)
-        real_radii = self._radii[k]
-        samples = Index(generated, self.backend, self.device)
+            self._radii[k] = _own_ball_radii(self._index, k)
+        # Each rank counts for its own real points, and the counts are added up.
+        real, real_radii, add_up = self.real.own, self._radii[k], self.real.ranks.sum
+        samples = ShardedIndex(Sharded.of(generated), self.backend, self.device)
 
         # Density and coverage use open balls. The search tests closed ones, so it gets the next smaller radius.
         open_radii = real_radii.nextafter(real_radii.new_tensor(-math.inf))
-        balls_per_sample, samples_per_ball = _count_members(samples, self.real, open_radii)
-        density = int(samples_per_ball.sum()) / (k * len(generated))
-        coverage = int(samples_per_ball.count_nonzero()) / len(self.real)
+        own_balls_per_sample, samples_per_ball = _count_members(samples.own, real, open_radii)
+        balls_per_sample = add_up(own_balls_per_sample)
+        density = int(balls_per_sample.sum()) / (k * len(generated))
+        coverage = int(add_up(samples_per_ball.count_nonzero())) / len(self.real)
 
         # Precision and recall use closed balls. Only a sample that is in no open ball needs a second look.
         outside = generated[(balls_per_sample == 0).to(generated.device)]
         precise = len(generated) - len(outside)
         if len(outside):
-            on_a_boundary, _ = _count_members(Index(outside, self.backend, self.device), self.real, real_radii)
-            precise += int(on_a_boundary.count_nonzero())
-        balls_per_real_point, _ = _count_members(self._index, generated, _ball_radii(samples, k))
-        recall = int(balls_per_real_point.count_nonzero()) / len(self.real)
+            on_a_boundary, _ = _count_members(Index(outside, self.backend, self.device), real, real_radii)
+            precise += int(add_up(on_a_boundary).count_nonzero())
+        balls_per_real_point, _ = _count_members(self._index.own, generated, _own_ball_radii(samples, k))
+        recall = int(add_up(balls_per_real_point.count_nonzero())) / len(self.real)
         return PrecisionRecall(precise / len(generated), recall, density, coverage)
 
     @exact_math()
@@ -133,16 +146,18 @@ class QualityReference:
         if self.heldout is None:
             raise InputError("FLD needs held-out images")
         if seed not in self._fld:
-            self._fld[seed] = FLDReference(self.real, self.heldout, seed, self.device)
+            # The fit magnifies rounding, so sums over ranks would change FLD. Each rank fits on the whole set.
+            self._fld[seed] = FLDReference(self._gather(self.real), self.heldout, seed, self.device)
         return retry_smaller(lambda: self._fld[seed].score(generated))
 
     def inception_score(self, logits: Features, seed: int = 0) -> InceptionScore:
         return inception_score(logits, seed=seed, device=self.device)
 
 
-def _ball_radii(points: Index, k: int) -> Tensor:
-    """Each point's distance to its k-th nearest neighbour. The search's first answer is the point itself."""
-    return points.search(points.database, k + 1).distances[:, k]
+def _own_ball_radii(points: ShardedIndex, k: int) -> Tensor:
+    """For this rank's points, the distance to the k-th nearest neighbour. The first answer is the point itself."""
+    radii = points.search(points.table, k + 1).distances[:, k]
+    return radii[points.table.own_rows.to(radii.device)]
 
 
 def _count_members(points: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:

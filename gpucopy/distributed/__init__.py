@@ -1,6 +1,7 @@
 """Shares work among the processes (ranks) of a torch.distributed job.
 
-Work is shared only inside `together()`, so a call that one rank makes alone never waits for the others.
+Work is shared only inside `together()`, so a call that one rank makes alone never waits for the others. Front
+ends ask `current()` for the ranks. The search, the statistics and the detector are given them, with their data.
 """
 
 import socket
@@ -11,15 +12,13 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
+from gpucopy.distributed.ranks import Ranks
 from gpucopy.errors import GpucopyError, brief
 
 # A rank whose images were cached may wait for hours for one that must embed its own.
 TIMEOUT = timedelta(hours=24)
-BROADCAST_ELEMENTS = 2**26  # bounds the buffer that a broadcast needs on the GPU
 
 Result = TypeVar("Result")
 
@@ -52,30 +51,25 @@ def _patient_group() -> Any:
     return _patient_groups[world]
 
 
-def process_group() -> Any:
-    """The group that shares the current work; None when this process works alone."""
-    return _current_group.get()
+def current() -> Ranks:
+    """The ranks that share the current work."""
+    return Ranks(_current_group.get())
 
 
 def rank() -> int:
-    return 0 if process_group() is None else dist.get_rank(process_group())
+    return current().rank
 
 
 def size() -> int:
-    return 1 if process_group() is None else dist.get_world_size(process_group())
+    return current().size
 
 
 def share(count: int) -> slice:
-    """This rank's consecutive part of `count` items."""
-    return slice(count * rank() // size(), count * (rank() + 1) // size())
+    return current().share(count)
 
 
 def gather_objects(value: Any) -> list[Any]:
-    """Every rank's small Python value, in rank order."""
-    values = [value] * size()
-    if size() > 1:
-        dist.all_gather_object(values, value, group=process_group())
-    return values
+    return current().gather_objects(value)
 
 
 def wait_for_all() -> None:
@@ -114,37 +108,3 @@ def download_once(load: Callable[[], Result]) -> Result:
             if loads_now:
                 result = load()
     return result
-
-
-def gather(rows: Tensor) -> Tensor:
-    """Every rank's rows, in rank order. The counts may differ, and a rank with none may give any empty tensor."""
-    if size() == 1:
-        return rows
-    layouts = gather_objects((rows.shape, rows.dtype))
-    counts = [shape[0] for shape, _ in layouts]
-    shape, dtype = layouts[counts.index(max(counts))]
-    whole = torch.empty((sum(counts), *shape[1:]), dtype=dtype, device=rows.device)
-    for sender, part in enumerate(whole.split(counts)):
-        if not part.numel():
-            continue
-        if sender == rank():
-            part.copy_(rows)
-        _broadcast(part, sender)
-    return whole
-
-
-def _broadcast(tensor: Tensor, sender: int) -> None:
-    """In place, wherever the contiguous `tensor` lies. NCCL sends only from a GPU."""
-    group = process_group()
-    device = torch.device("cuda" if "nccl" in dist.get_backend(group) else "cpu")
-    for piece in tensor.view(-1).split(BROADCAST_ELEMENTS):
-        buffer = piece.to(device)
-        dist.broadcast(buffer, group=group, group_src=sender)
-        piece.copy_(buffer)
-
-
-def gather_named(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """`gather` for each name that any rank has."""
-    names = sorted({name for own_names in gather_objects(list(tensors)) for name in own_names})
-    nothing = torch.empty(0, device=device)
-    return {name: gather(tensors.get(name, nothing)) for name in names}
