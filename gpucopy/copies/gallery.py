@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpucopy.copies.finder import NONE, Finder, first_distinct
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import Grade, Pairs
 from gpucopy.copies.repeats import first_equal_rows
-from gpucopy.copies.retrieval import FINDERS, NONE, Finder, first_distinct
+from gpucopy.copies.retrieval import FINDERS
 from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
 from gpucopy.copies.small_pairs import NEAR_MISMATCH
 from gpucopy.copies.thumbnails import centre_window, shifted_distances

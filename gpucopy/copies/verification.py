@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from gpucopy.copies.finder import NONE, first_distinct
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.large_pairs import grade_large_pairs
 from gpucopy.copies.pairs import Grade, Pairs
-from gpucopy.copies.retrieval import NONE, first_distinct
 from gpucopy.copies.small_pairs import grade_small_pairs
 from gpucopy.hardware import tiling
 from gpucopy.memory import in_batches
