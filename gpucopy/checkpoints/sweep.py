@@ -169,7 +169,7 @@ def _digest(reference: Reference) -> str:
     """Of the real images' features and names."""
     digest = hashlib.sha256()
     for images in filter(None, (reference.train, reference.heldout)):
-        for rows in images.features.split(4096):
+        for rows in images.table("features").blocks():
             digest.update(rows.cpu().numpy().tobytes())
         names = "\n".join(map(images.name, range(len(images))))
         digest.update(text_digest(names).encode())

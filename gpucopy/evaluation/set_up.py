@@ -5,7 +5,6 @@ from scipy import stats
 from torch import Tensor
 
 from gpucopy.copies.detector import CopyRateResult
-from gpucopy.embedding.details import are_large
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.evaluation.real_side import RealSide
 from gpucopy.randomness import seeded_sample
@@ -69,10 +68,12 @@ def _copies_heldout(found: CopyRateResult, samples: Embedded, real: RealSide) ->
 
 def _are_grids(images: Embedded) -> bool:
     """Whether most images are cut by evenly spaced seams, as those of torchvision's make_grid are."""
-    details = images.details
-    if details is None or details.luminance is None or 2 * int(are_large(details.sizes).sum()) <= len(images):
+    if "luminance" not in images.tensors():
         return False
-    luminance = details.luminance[seeded_sample(len(details.luminance), GRID_PROBES, seed=0)].cpu().float()
+    large = images.table("luminance")
+    if 2 * len(large) <= len(images):
+        return False
+    luminance = large.take(seeded_sample(len(large), GRID_PROBES, seed=0)).cpu().float()
     across, down = (_seam_contrasts(each) for each in (luminance, luminance.mT))
     # One seam alone may be a horizon. A grid has seams both ways, and a strip has several.
     is_grid = (across.amax(1) > SEAM_CONTRAST) & (down.amax(1) > SEAM_CONTRAST)
