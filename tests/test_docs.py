@@ -72,7 +72,7 @@ def example(page, first_line):
 def test_the_contributors_examples_work(tmp_path, monkeypatch):
     backbone = example("backbones.md", "# gpucopy/backbones/mean_colour.py")["MeanColour"]
     source = example("contributing.md", "# gpucopy/sources/hex_lines.py")["HexLines"]
-    finder = example("contributing.md", "# gpucopy/copies/colour_finder.py")["ColourFinder"]
+    finder = example("contributing.md", "# gpucopy/copies/mean_colour_finder.py")["MeanColourFinder"]
     monkeypatch.setitem(table.BACKBONES, "mean-colour", backbone)
     monkeypatch.setitem(opening.CONTAINERS, ".hex", source)
     monkeypatch.setattr("gpucopy.copies.gallery.FINDERS", [finder])

@@ -48,6 +48,12 @@ def test_a_collage_does_not_join_its_photographs():
     assert not {1, 2} <= set(found[0])
 
 
+def test_white_logos_are_not_one_picture(tmp_path):
+    for number, alpha in enumerate(IMAGES[[0, 1, 2, 0], :, :, 0]):
+        Image.fromarray(np.dstack([np.full_like(IMAGES[0], 255), alpha])).save(tmp_path / f"{number}.png")
+    assert all(set(cluster) == {0, 3} for cluster in clusters(tmp_path))
+
+
 def test_ready_made_features():
     features = rng().standard_normal((200, 64))
     assert clusters(np.concatenate([features, features[:1], features[5:6] + 0.01])) == [[0, 200], [5, 201]]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 from torchvision.utils import make_grid
 
 import gpucopy
@@ -162,6 +162,50 @@ def test_what_all_images_share_is_no_copy(kind, device):
     assert report.audit.train == 0
 
 
+def plain(kind, side, seed):
+    generator = rng(seed)
+    if kind == "polygon":
+        picture, (x, y) = Image.new("RGB", (256, 256), "white"), generator.integers(70, 186, 2).tolist()
+        circle, colour = (x, y, int(generator.integers(30, 65))), tuple(generator.integers(0, 256, 3).tolist())
+        ImageDraw.Draw(picture).regular_polygon(circle, int(generator.choice([3, 4, 5, 40])), seed, fill=colour)
+        return np.array(picture.resize((side, side)))
+    shape, method = {"stripes": ((1, 8, 3), "NEAREST"), "gradient": ((2, 2, 3), "BICUBIC")}[kind]
+    colours = Image.fromarray(generator.integers(0, 256, shape, np.uint8))
+    return np.array(colours.resize((side, side), Image.Resampling[method]))
+
+
+@pytest.mark.parametrize("side", [32, 64])
+@pytest.mark.parametrize("kind", ["polygon", "stripes", "gradient"])
+def test_a_plain_picture_is_a_copy_only_if_it_is_the_same(kind, side):
+    images = np.stack([plain(kind, side, seed) for seed in range(40)])
+    assert found(evaluate(images[18:], images[:20])) == whole([(0, 18), (1, 19)])
+
+
+def test_a_blurred_large_copy_is_found():
+    assert found(evaluate(distort(TRAIN[:1] + OTHERS[1:3], "blur 5", rng()), TRAIN)) == whole([(0, 0)])
+
+
+def lettered(image, text, top):
+    picture = Image.fromarray(image)
+    ImageDraw.Draw(picture).text(
+        (4, top), text, "white", ImageFont.load_default(22), stroke_width=2, stroke_fill="black"
+    )
+    return np.array(picture)
+
+
+def test_a_photograph_under_several_captions_is_not_a_form():
+    photo, *others = photo_tiles(96)[:51]
+    captioned = [lettered(photo, word, 14 * number) for number, word in enumerate(cases.WORDS[:5])]
+    report = evaluate(np.stack(distort([photo], "noise 3", rng())), np.stack(others + captioned), audit_train=False)
+    assert [copy.source >= len(others) for copy in report.copies] == [True]
+
+
+def test_a_mark_on_some_training_images_is_no_copy():
+    images = [np.array(Image.fromarray(tile).resize((192, 192))) for tile in photo_tiles(96)[:50]]
+    train = [cases.watermarked(image) if number % 6 == 0 else image for number, image in enumerate(images[:42])]
+    assert found(evaluate(list(map(cases.watermarked, images[42:])), train, audit_train=False)) == []
+
+
 def test_blank_samples_are_counted_and_are_not_copies():
     black = np.zeros_like(SMALL[:1])
     samples = np.concatenate(
@@ -177,7 +221,7 @@ def test_swapped_roles_are_a_problem():
     samples = np.concatenate([SMALL[:10], SMALL[1000:1090]])
     assert evaluate(samples, SMALL[:200], heldout=SMALL[200:400]).problems == []
     swapped = evaluate(samples, SMALL[200:400], heldout=SMALL[:200])
-    assert "10 samples copy held-out images" in swapped.problems[0]
+    assert "are copied by 10 samples" in swapped.problems[0]
     assert "No copies" not in str(swapped)
 
 
@@ -188,9 +232,18 @@ def test_grids_of_samples_are_a_problem(columns, rows, padding):
     assert "look like grids" in evaluate(grids, tiles[:100]).problems[0]
 
 
+@pytest.mark.parametrize(("columns", "rows"), [(8, 1), (2, 2)])
+def test_grids_without_visible_seams_are_known_by_their_size(columns, rows):
+    digits = torch.from_numpy(ones(40, 0))[:, None]
+    grids = torch.stack([make_grid(part, columns) for part in digits[:16].split(columns * rows)])
+    assert "look like grids" in evaluate(grids, digits).problems[0]
+
+
 def test_photographs_and_forms_are_not_grids():
     forms = [cases.form_page(rng(seed)) for seed in range(6)]
     assert evaluate(forms[:3], forms[3:]).problems == []
+    letterboxed = [np.pad(photo[:144], [(56, 56), (0, 0), (0, 0)]) for photo in OTHERS]
+    assert evaluate(letterboxed, TRAIN).problems == []
     assert [evaluate([photo], SMALL[:20]).problems for photo in PHOTOS] == [[]] * len(PHOTOS)
 
 

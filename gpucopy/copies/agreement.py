@@ -84,6 +84,12 @@ class Comparison:
         return (1 - _correlation(*totals)).clamp(min=0).sqrt()
 
     @property
+    def fineness(self) -> Tensor:
+        """(pairs,): the along-edge energy over the texture's. A gradient has little, however widely it is spread."""
+        texture, along_edge = self.second.sum((2, 3)).unbind(1)
+        return along_edge / texture.clamp(min=1e-6)
+
+    @property
     def structured_area(self) -> Tensor:
         """(pairs,): the share of the frame over which corners and curves are spread; 0.13 for a handwritten 1.
 

@@ -44,7 +44,7 @@ def past_duplicates(matches: Matches, usable: Tensor) -> dict[str, RealScores]:
         sources = ranking.sources.gather(1, ranks[:, None])[:, 0]
         kept = usable & distances.isfinite()
         by_view[view] = RealScores(
-            queries[kept, 0], (distances / ranking.backgrounds)[kept], distances[kept], sources[kept]
+            queries[kept, 0], (distances / ranking.local_scales)[kept], distances[kept], sources[kept]
         )
     return by_view
 

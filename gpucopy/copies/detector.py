@@ -1,6 +1,7 @@
 """Decides which samples are copies: those that verification confirms, and those that score better than chance."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -20,7 +21,7 @@ from gpucopy.stats import calibration
 from gpucopy.stats.balls import BallRule
 
 MAX_CONTROLS = 10_000  # training images that are scored against the others
-FEW_DIMENSIONS = 4.5  # above this, the power law behind the paper's balls is too rough to trust
+FEW_DIMENSIONS = 4.5  # above this, the power law behind `BallRule` is too rough to trust
 SOME_AGREEMENT = 0.05  # the share of the frame that must agree before a match by features can be a likely copy
 
 _KINDS: dict[int, Kind] = {Grade.WHOLE: "whole", Grade.PARTIAL: "partial", Grade.LIKELY: "likely"}
@@ -140,7 +141,8 @@ class Detector:
                 scores = scores.masked_fill(self._only_look_alike(samples, ranking.sources[:, 0], best), torch.inf)
             flags = calibration.flag(scores[rows], ranking.sources[rows, 0], controls, level, FARTHEST)
             verdicts.add_likely(rows[flags], view, by=view)
-            beats_every_control |= scores < min([FARTHEST, *controls[:1].tolist()])
+            lowest_control = float(controls[0]) if len(controls) else math.inf
+            beats_every_control |= scores < min(FARTHEST, lowest_control)
             fewest = max(fewest, calibration.fewest_detectable(len(samples), len(controls), level) or len(samples))
         # Many weak matches of a few images count as few, so they can go unflagged in any number.
         unflagged = int((beats_every_control & undecided & ~verdicts.is_copy).sum())
@@ -166,7 +168,7 @@ class Detector:
 
     @functools.cached_property
     def _ball_rule(self) -> BallRule | None:
-        """The paper's rule, where it can be trusted: in few dimensions, and if it clears the held-out data."""
+        """The rule of Bhattacharjee et al., where it holds: in few dimensions, and if it clears the held-out data."""
         index = self.gallery.feature_index
         if index is None or len(index.table) <= NEIGHBOURS or self.gallery.dimension > FEW_DIMENSIONS:
             return None

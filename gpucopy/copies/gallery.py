@@ -12,7 +12,7 @@ from gpucopy.copies.images import ImageSet
 from gpucopy.copies.pairs import Grade, Pairs
 from gpucopy.copies.repeats import first_equal_rows
 from gpucopy.copies.retrieval import FINDERS
-from gpucopy.copies.scores import NEIGHBOURS, Ranking, background, duplicate_score, intrinsic_dimension
+from gpucopy.copies.scores import NEIGHBOURS, Ranking, duplicate_score, intrinsic_dimension, local_scale
 from gpucopy.copies.small_pairs import NEAR_MISMATCH
 from gpucopy.copies.thumbnails import centre_window, shifted_distances
 from gpucopy.copies.verification import verify
@@ -25,7 +25,8 @@ from gpucopy.search.merging import ShardedIndex
 MANY_REPEATS = 0.05  # the share of exact repeats above which leaving them out is worth a copy of the set
 RELATED = 0.63  # thumbnails that are farther apart than this, with r under 0.6, are not worth aligning
 OUTSTANDING = 0.3  # a score that no honest sample of CIFAR-10 or MNIST was seen to reach
-PROBES = 256  # images that measure the usual background, and the dimension
+PANEL = 32  # images that every part is looked for in, to tell whether it is common
+PROBES = 256  # images that measure the usual local scale, and the dimension
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class Gallery:
         self.backend, self.device = backend, device
         rows = torch.arange(len(images), device=device)
         first_equal = first_equal_rows(images.main_table, device)
-        self.owner_of_row = first_equal if owners is None else first_equal[owners.to(device)]
+        owners = rows if owners is None else owners.to(device)
+        # Transparent images can be equal on white and yet differ, as white logos do.
+        has_other_renderings = torch.isin(owners, owners[owners != rows])
+        first_equal = torch.where(has_other_renderings, rows, first_equal)
+        self.owner_of_row = owners[first_equal]
 
         distinct = rows[first_equal == rows]
         has_many_repeats = len(distinct) < (1 - MANY_REPEATS) * len(rows)
@@ -61,7 +66,7 @@ class Gallery:
         """With `thorough`, parts of pictures are looked for too. No query matches the owner that `own` gives for it."""
         neighbours, proposed = self._retrieve(queries, thorough, own)
         rankings = {
-            view: Ranking.of(Neighbours(distances, self._owners_of(rows)), self._usual_background(view))
+            view: Ranking.of(Neighbours(distances, self._owners_of(rows)), self._usual_scale(view))
             for view, (distances, rows) in neighbours.items()
         }
         if "pixels" not in neighbours:
@@ -130,12 +135,15 @@ class Gallery:
         """Two tables (m, c): the rows to verify, and further ones that can show a shared part to be common."""
         rows = {view: found.indices for view, found in neighbours.items()}
         reserves = torch.cat(list(rows.values()), dim=1)
+        if thorough:  # a mark that many images carry need not be on the nearest ones
+            panel = seeded_sample(len(self._indexed), PANEL, seed=0).to(self.device)
+            reserves = torch.cat([reserves, panel.expand(len(queries), -1)], dim=1)
         # Large images can share a part that their thumbnails do not show.
         are_large = queries.has("luminance") and self._indexed.has("luminance")
         if not are_large:
             rows["pixels"] = rows["pixels"].masked_fill(neighbours["pixels"].distances > RELATED, NONE)
-        depth = 3 if thorough and are_large else 1
-        chosen = torch.cat([each[:, :depth] for each in rows.values()] + proposed, dim=1)
+        nearest_verified = 3 if thorough and are_large else 1
+        chosen = torch.cat([each[:, :nearest_verified] for each in rows.values()] + proposed, dim=1)
         return first_distinct(chosen, chosen.shape[1]), reserves
 
     def _duplicates_by_features(self, ranking: Ranking) -> Pairs:
@@ -150,9 +158,9 @@ class Gallery:
         rows = seeded_sample(len(self._indexed), PROBES, seed=0).to(self.device)
         return self._retrieve(self._indexed[rows], thorough=False, own=self._owners[rows])[0]
 
-    def _usual_background(self, view: str) -> float:
-        backgrounds = background(self._probes[view].distances)
-        return float(backgrounds.sort().values[len(backgrounds) // 2])
+    def _usual_scale(self, view: str) -> float:
+        local_scales = local_scale(self._probes[view].distances)
+        return float(local_scales.sort().values[len(local_scales) // 2])
 
     def _without(self, rows: Tensor, own: Tensor | None) -> Tensor:
         return rows if own is None else rows.masked_fill(self._owners[rows] == own[:, None], NONE)

@@ -19,7 +19,7 @@ from gpucopy.features import place
 from gpucopy.hardware import tiling
 from gpucopy.memory import in_batches
 
-BLANK_RANGE = 16.0  # grey levels; blurred noise of σ = 8 on an even ground stays below it
+BLANK_RANGE = 24.0  # grey levels; blurred noise of σ = 8 on an even ground stays below it
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,13 @@ class ImageSet:
         assert self.detail_rows is not None
         return self.details[name].take(self.detail_rows[rows.cpu()]).to(rows.device).float()
 
-    def small_luminance(self, rows: Tensor) -> Tensor:
-        """float32 (len(rows), 32, 32), on the device of `rows`."""
+    def small_colours(self, rows: Tensor) -> Tensor:
+        """float32 (len(rows), 3, 32, 32), on the device of `rows`."""
         assert self.thumbnails is not None
-        return to_luminance(self.thumbnails.take(rows).to(rows.device))
+        return self.thumbnails.take(rows).to(rows.device).float()
+
+    def small_luminance(self, rows: Tensor) -> Tensor:
+        return to_luminance(self.small_colours(rows))
 
     def aspect_ratios(self, rows: Tensor) -> Tensor:
         """Width over height."""
@@ -124,14 +127,15 @@ class ImageSet:
         if self.thumbnails is None:
             return torch.zeros(len(self), dtype=torch.bool, device=device)
 
-        blank = self.describe_thumbnails(lambda small: _is_even(to_luminance(small)), device).whole().to(device)
+        blank = self.describe_thumbnails(smooth_range, device).whole().to(device) <= BLANK_RANGE
         # A fine texture, or faint text, can vanish in a thumbnail.
         rows = blank.nonzero()[:, 0]
         for part in rows[self.are_large(rows)].split(8 * tiling(device).matched) if self.has("luminance") else ():
-            blank[part] = _is_even(self.detail("luminance", part))
+            blank[part] = smooth_range(self.detail("luminance", part)[:, None]) <= BLANK_RANGE
         return blank
 
 
-def _is_even(luminance: Tensor) -> Tensor:
-    smooth = blur(luminance, sigma=1.0).flatten(1)
-    return smooth.amax(1) - smooth.amin(1) <= BLANK_RANGE
+def smooth_range(images: Tensor) -> Tensor:
+    """(n,): from darkest to lightest after a slight blur, in the channel of (n, c, s, s) where that is farthest."""
+    smooth = blur(images.float(), sigma=1.0).flatten(2)
+    return (smooth.amax(2) - smooth.amin(2)).amax(1)

@@ -1,6 +1,7 @@
 """Grades pairs of large images by the area in which they agree."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,21 @@ from gpucopy.embedding.details import LUMINANCE_SIDE
 DETAIL = Scale(LUMINANCE_SIDE, Band(0.7, 2.0), window=3.0, places=PLACES)
 
 COPIED_AREA = 1 / 7  # of the frame; the closest look-alikes that were measured agree in about an eighth
+STRUCTURED_AREA = 0.1  # that agrees and is more than a smooth outline; two discs or polygons reach 0.09
 WHOLE_AGREEMENT = 10  # times the conflict
 WITNESSES = 2  # other pictures that must show a place for it to be common
-PROMISING_FIT = 0.06  # a roughly aligned pair with less cannot pass, and is not compared in full
-STARTS, STARTS_WITH_WITNESSES = 2, 6  # of each kind, that are refined for each query
+FORM_WITNESSES = 6  # the same, if over half of the frame agrees; but no more than a tenth of the real images
+
+
+class _Effort(NamedTuple):
+    starts: int  # of each kind, that are refined for each query
+    least_fit: float  # a roughly aligned pair with less is not compared in full
+    tries_in_place: bool
+
+
+# A witness need not pass as a source itself, so more pairs are followed up.
+FOR_SOURCES = _Effort(starts=2, least_fit=0.06, tries_in_place=False)
+FOR_WITNESSES = _Effort(starts=8, least_fit=0.035, tries_in_place=True)
 
 
 @dataclass(frozen=True)
@@ -39,36 +51,48 @@ class _Aligned:
 
 
 def grade_large_pairs(
-    queries: ImageSet, real: ImageSet, query_rows: Tensor, source_rows: Tensor, discount_common: bool
+    queries: ImageSet, real: ImageSet, query_rows: Tensor, source_rows: Tensor, discount_among: int | None = None
 ) -> Pairs:
     """Those of the pairs that could be aligned, with their grades. The pairs must be sorted by query.
 
-    With `discount_common`, what several of a query's sources share, like a watermark or a form, is no evidence.
+    What several of a query's sources share, like a watermark or a form, is no evidence. It is taken out if
+    `discount_among` gives the number of real images. Until then, "partial" only means that a pair is in doubt.
     """
-    aligned = _align(queries, real, query_rows, source_rows, STARTS_WITH_WITNESSES if discount_common else STARTS)
+    aligned = _align(queries, real, query_rows, source_rows, FOR_WITNESSES if discount_among else FOR_SOURCES)
     if aligned is None:
         return Pairs.join([], query_rows.device)
     comparison = aligned.comparison
     agreement, conflict = comparison.agreement, comparison.conflict
-    own_agreement = agreement * ~_common_places(aligned) if discount_common else agreement
-    own_area = own_agreement.mean((1, 2))
-
     is_clean = conflict <= STRAY_CONFLICT
-    if discount_common:  # before that, two pages on one form would pass
-        is_clean |= WHOLE_AGREEMENT * conflict <= own_area
-    # A plain picture has little texture to agree on, but its thumbnail can vouch for it.
-    is_substantial = (agreement.mean((1, 2)) >= COPIED_AREA) | (aligned.thumbnail_grades == Grade.WHOLE)
+    # A plain or blurred picture has little detail to agree on, but its thumbnail can vouch for it.
+    thumbnails_agree = aligned.thumbnail_grades == Grade.WHOLE
+    is_substantial = _is_enough(agreement, comparison) | thumbnails_agree
+
+    if discount_among is None:
+        own_agreement, is_partial = agreement, is_substantial
+    else:
+        witnesses = _witnesses(aligned)
+        own_agreement = agreement * ~_common_places(agreement, witnesses, discount_among)
+        is_partial = _is_enough(own_agreement, comparison)
+        look_alikes = witnesses @ (aligned.thumbnail_grades > Grade.UNRELATED).float()
+        is_clean |= WHOLE_AGREEMENT * conflict <= own_agreement.mean((1, 2))
+        is_clean |= thumbnails_agree & (look_alikes < WITNESSES)
+
     share_of_query = comparison.overlap.mean((1, 2))
     share_of_source = share_of_query * torch.linalg.det(aligned.transforms).abs()
     is_whole = is_clean & is_substantial & (torch.maximum(share_of_query, share_of_source) >= WHOLE_OVERLAP)
-
-    grades = torch.where(is_whole, Grade.WHOLE, (own_area >= COPIED_AREA) * Grade.PARTIAL)
+    grades = torch.where(is_whole, Grade.WHOLE, is_partial * Grade.PARTIAL)
     regions = torch.where(is_whole[:, None, None], comparison.overlap > 0.5, _closed(own_agreement > 0.25))
     return Pairs(aligned.query_rows, aligned.source_rows, grades, aligned.mismatches, aligned.transforms, regions)
 
 
+def _is_enough(agreement: Tensor, comparison: Comparison) -> Tensor:
+    structured = agreement * comparison.is_structured
+    return (agreement.mean((1, 2)) >= COPIED_AREA) & (structured.mean((1, 2)) >= STRUCTURED_AREA)
+
+
 def _align(
-    queries: ImageSet, real: ImageSet, query_rows: Tensor, source_rows: Tensor, starts_kept: int
+    queries: ImageSet, real: ImageSet, query_rows: Tensor, source_rows: Tensor, effort: _Effort
 ) -> _Aligned | None:
     """Refines each query's strongest starts at half size, and the promising ones at full size, if any are."""
     distinct_rows, query_of_pair = query_rows.unique(return_inverse=True)
@@ -82,13 +106,17 @@ def _align(
     if queries.has("patches") and real.has("patches"):
         patches = queries.detail("patches", query_rows), real.detail("patches", source_rows)
         proposals.append(starts.by_patches(*patches, (query_aspects[query_of_pair], source_aspects)))
-    strongest = [highest_of_each(query_of_pair, proposal.strengths, starts_kept) for proposal in proposals]
+    if effort.tries_in_place:  # a small mark hardly shows in a scan, but it is usually stamped in one place
+        identities = torch.eye(3, dtype=torch.float32, device=query_rows.device).expand(len(query_rows), 3, 3)
+        _, fit = refine(half_queries[query_of_pair], half_sources, identities, DETAIL.band, steps=1)
+        proposals.append(starts.Starts(identities, fit))
+    strongest = [highest_of_each(query_of_pair, proposal.strengths, effort.starts) for proposal in proposals]
     tried = torch.cat(strongest)  # pairs; one can stand here with a start of each kind
     transforms = torch.cat([each.transforms[pairs] for each, pairs in zip(proposals, strongest, strict=True)])
 
     transforms, fit = refine(half_queries[query_of_pair[tried]], half_sources[tried], transforms, DETAIL.band, steps=3)
     best = highest_of_each(tried, fit, 1)
-    best = best[fit[best] > PROMISING_FIT]
+    best = best[fit[best] > effort.least_fit]
     if not len(best):
         return None
     kept = tried[best]
@@ -101,26 +129,33 @@ def _align(
     query_rows, source_rows = query_rows[kept], source_rows[kept]
     warped, overlap = warp(source_images, transforms, DETAIL.side)
     comparison = compare(query_images, warped, overlap, DETAIL)
-    thumbnails = queries.small_luminance(query_rows), real.small_luminance(source_rows)
+    thumbnails = queries.small_colours(query_rows), real.small_colours(source_rows)
     by_thumbnails = grade_thumbnails(*thumbnails, same_frame.transforms[kept], transforms)
     return _Aligned(query_rows, source_rows, transforms, warped, overlap, comparison, *by_thumbnails)
 
 
-def _common_places(aligned: _Aligned) -> Tensor:
-    """bool (pairs, places, places): where other pictures than the pair's source agree with the query too."""
-    agreement = aligned.comparison.agreement
-    pairs = torch.arange(len(agreement), device=agreement.device)
+def _witnesses(aligned: _Aligned) -> Tensor:
+    """(pairs, pairs): at [i, j], 1 if pair j has pair i's query and another picture, and is that picture's first."""
+    areas = aligned.comparison.agreement.mean((1, 2))
+    pairs = torch.arange(len(areas), device=areas.device)
 
     # Duplicates of a query's best source are one picture, and must not speak against it.
-    leaders = highest_of_each(aligned.query_rows, agreement.mean((1, 2)), 1)
-    leader = leaders[torch.searchsorted(aligned.query_rows[leaders], aligned.query_rows)]
-    to_leader = compare(aligned.warped, aligned.warped[leader], aligned.overlap * aligned.overlap[leader], DETAIL)
-    picture = torch.where(to_leader.conflict <= STRAY_CONFLICT, leader, pairs)
+    best_pairs = highest_of_each(aligned.query_rows, areas, 1)
+    best = best_pairs[torch.searchsorted(aligned.query_rows[best_pairs], aligned.query_rows)]
+    to_best = compare(aligned.warped, aligned.warped[best], aligned.overlap * aligned.overlap[best], DETAIL)
+    picture = torch.where(to_best.conflict <= STRAY_CONFLICT, best, pairs)
 
     same_query = aligned.query_rows[:, None] == aligned.query_rows
-    is_witness = same_query & (picture[:, None] != picture) & (picture == pairs)  # (pairs, pairs)
-    shown = _dilated(agreement > 0).float()
-    return (is_witness.float() @ shown.flatten(1)).view_as(shown) >= WITNESSES
+    return (same_query & (picture[:, None] != picture) & (picture == pairs)).float()
+
+
+def _common_places(agreement: Tensor, witnesses: Tensor, real_count: int) -> Tensor:
+    """bool (pairs, places, places): where enough other pictures agree with the query too."""
+    showing = witnesses @ _dilated(agreement > 0).flatten(1).float()
+    # A few images that share most of their frame are versions of one picture, as under several captions.
+    for_a_form = min(max(real_count // 10, WITNESSES), FORM_WITNESSES)
+    needed = torch.where(agreement.mean((1, 2)) > 0.5, for_a_form, WITNESSES)
+    return (showing >= needed[:, None]).view_as(agreement)
 
 
 def _dilated(masks: Tensor) -> Tensor:

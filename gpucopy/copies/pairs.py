@@ -59,6 +59,7 @@ class Pairs:
         is_whole = (self.grades != Grade.PARTIAL) & (self.grades != Grade.UNRELATED)
         is_mirrored = torch.linalg.det(self.transforms) < 0  # it settles a tie with the mirror image of the source
         merit = self.areas - is_whole * self.mismatches.double() - 0.02 * is_mirrored
+        # The merit lies between −1.5 and 1, so the grade always decides first.
         return self[highest_of_each(self.queries, 4 * self.grades + merit, 1)]
 
     def duplicates(self) -> "Pairs":

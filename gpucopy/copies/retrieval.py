@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from gpucopy.copies.finder import NONE, Finder, first_distinct
 from gpucopy.copies.images import ImageSet
-from gpucopy.copies.thumbnails import layout, quadrants, spectrum
+from gpucopy.copies.thumbnails import colours, layout, quadrants, spectrum
 from gpucopy.search import Index, Neighbours
 from gpucopy.search.merging import ShardedIndex, merge_ranks, no_neighbours
 
@@ -66,6 +66,18 @@ class QuarterTurnFinder(_ThumbnailFinder):
         found = self.index.search(torch.stack(turned, dim=1).view(-1, 64), 1)
         distances, best = found.distances.view(len(queries), -1).min(1, keepdim=True)
         return found.indices.view(len(queries), -1).gather(1, best).masked_fill(distances > self.FARTHEST, NONE)
+
+
+class ColourFinder(_ThumbnailFinder):
+    """Finds exact copies of plain pictures, many of which have the same luminance but for its contrast."""
+
+    count, always_verified, for_samples_only = 1, 1, True
+    describe = staticmethod(colours)
+    FARTHEST = 14.0  # two grey levels in each block and channel
+
+    def find(self, queries: ImageSet, count: int) -> Tensor:
+        found = self.index.search(self.descriptors(queries), count)
+        return found.indices.masked_fill(found.distances > self.FARTHEST, NONE)
 
 
 class QuadrantFinder(_ThumbnailFinder):
@@ -142,4 +154,11 @@ def _unit_rows(regions: Tensor) -> Tensor:
 
 
 # The backbone's nearest neighbours are candidates too. The gallery finds those itself, as they also give scores.
-FINDERS: list[type[Finder]] = [SpectrumFinder, LayoutFinder, QuarterTurnFinder, QuadrantFinder, RegionFinder]
+FINDERS: list[type[Finder]] = [
+    SpectrumFinder,
+    LayoutFinder,
+    QuarterTurnFinder,
+    ColourFinder,
+    QuadrantFinder,
+    RegionFinder,
+]

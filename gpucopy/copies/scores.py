@@ -1,8 +1,9 @@
-"""A match score: the distance to the nearest real image, over the mean distance to the 4th to 10th nearest.
+"""A match score: the distance to the nearest real image, over the local scale.
 
-It is 0 for an exact copy and near 1 for an unrelated image. A blurred or typical sample is close to many real images
-at once, so the ratio does not take it for a copy, as a raw distance would. This is Lowe's ratio test (2004), with a
-denominator that up to three duplicates of the source leave alone.
+The local scale is the mean distance to the 4th to 10th nearest images. The score is 0 for an exact copy, and near 1 for
+an unrelated image. A blurred or typical sample is close to many real images at once, so the ratio does not take it for
+a copy, as a raw distance would. This is Lowe's ratio test (2004), with a denominator that up to three duplicates of
+the source leave alone.
 """
 
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from torch import Tensor
 from gpucopy.search import Neighbours
 
 NEIGHBOURS = 10
-BACKGROUND = slice(3, NEIGHBOURS)
-DUPLICATE = 0.15  # a distance that is at most this share of the background is between two versions of one image
+SCALE_RANKS = slice(3, NEIGHBOURS)
+DUPLICATE = 0.15  # a distance that is at most this share of the local scale is between two versions of one image
 FARTHEST = 0.85  # above this score the nearest image hardly stands out from the next, so it is no match at all
 
 
@@ -24,29 +25,29 @@ class Ranking:
 
     distances: Tensor  # (m, k)
     sources: Tensor  # (m, k)
-    backgrounds: Tensor  # (m,)
+    local_scales: Tensor  # (m,)
 
     @classmethod
-    def of(cls, neighbours: Neighbours, usual_background: float) -> "Ranking":
-        # An image with many duplicates would be its own background, and such images are the first to be memorized.
-        found = background(neighbours.distances)
-        is_pile = found <= DUPLICATE * usual_background
-        return cls(*neighbours, found.masked_fill(is_pile, usual_background).clamp(min=1e-300))
+    def of(cls, neighbours: Neighbours, usual_scale: float) -> "Ranking":
+        # An image with many duplicates would set its own scale, and such images are the first to be memorized.
+        found = local_scale(neighbours.distances)
+        is_among_duplicates = found <= DUPLICATE * usual_scale
+        return cls(*neighbours, found.masked_fill(is_among_duplicates, usual_scale).clamp(min=1e-300))
 
     @property
     def all_scores(self) -> Tensor:
-        return self.distances / self.backgrounds[:, None]
+        return self.distances / self.local_scales[:, None]
 
     @property
     def scores(self) -> Tensor:
-        return self.distances[:, 0] / self.backgrounds
+        return self.distances[:, 0] / self.local_scales
 
 
-def background(distances: Tensor) -> Tensor:
+def local_scale(distances: Tensor) -> Tensor:
     """Of sorted distances (m, k). With under four neighbours it is the farthest, and with none 0."""
     known = distances.masked_fill(distances.isinf(), torch.nan)
     farthest = known.nan_to_num(0).amax(1)
-    mean = known[:, BACKGROUND].nanmean(1)
+    mean = known[:, SCALE_RANKS].nanmean(1)
     return torch.where(mean.isnan(), farthest, mean)
 
 
@@ -58,7 +59,7 @@ def intrinsic_dimension(distances: Tensor) -> float:
     """
     if distances.shape[1] < NEIGHBOURS:
         return 1.0
-    growth = (distances[:, NEIGHBOURS - 1] / distances[:, BACKGROUND.start]).log()
+    growth = (distances[:, NEIGHBOURS - 1] / distances[:, SCALE_RANKS.start]).log()
     growth = growth[growth.isfinite()]
     return max(1.0, float(1 / growth.mean())) if growth.sum() > 0 else 1.0
 

@@ -21,6 +21,11 @@ def layout(thumbnails: Tensor) -> Tensor:
     return normalize(avg_pool2d(smooth, 4).flatten(1))
 
 
+def colours(thumbnails: Tensor) -> Tensor:
+    """(n, 48): the mean colours of 4 × 4 blocks, in grey levels."""
+    return avg_pool2d(thumbnails.float(), SIDE // 4).flatten(1)
+
+
 def quadrants(thumbnails: Tensor) -> Tensor:
     """(4 n, 64): a sketch of unit length for each quarter of the frame, which the other quarters leave alone."""
     half = SIDE // 2

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gpucopy.copies.finder import NONE, first_distinct
+from gpucopy.copies.identical import identical_pairs
 from gpucopy.copies.images import ImageSet
 from gpucopy.copies.large_pairs import grade_large_pairs
 from gpucopy.copies.pairs import Grade, Pairs
@@ -35,7 +36,9 @@ def verify(queries: ImageSet, real: ImageSet, candidates: Tensor, reserves: Tens
         sources = torch.searchsorted(source_rows, wanted).masked_fill(wanted == NONE, NONE)
 
         def verify_part(part: slice) -> Pairs:
-            return _verify_block(ours, theirs, lines[part], sources[part, : candidates.shape[1]], sources[part])
+            return _verify_block(
+                ours, theirs, lines[part], sources[part, : candidates.shape[1]], sources[part], len(real)
+            )
 
         pairs = Pairs.join(list(in_batches(verify_part, len(block), step)), device)
         return Pairs(**vars(pairs) | {"queries": block[pairs.queries], "sources": source_rows[pairs.sources]})
@@ -44,7 +47,11 @@ def verify(queries: ImageSet, real: ImageSet, candidates: Tensor, reserves: Tens
     return Pairs(*map(real.ranks.gather, vars(found).values()))
 
 
-def _verify_block(queries: ImageSet, real: ImageSet, rows: Tensor, candidates: Tensor, widened: Tensor) -> Pairs:
+def _verify_block(
+    queries: ImageSet, real: ImageSet, rows: Tensor, candidates: Tensor, widened: Tensor, real_count: int
+) -> Pairs:
+    """`real` holds only the images that are needed, of `real_count` in all."""
+
     def listed(table: Tensor, large: bool) -> tuple[Tensor, Tensor]:
         """The query and source rows of a table's pairs of two large images, or of its other pairs."""
         lines, columns = (table != NONE).nonzero(as_tuple=True)
@@ -52,17 +59,18 @@ def _verify_block(queries: ImageSet, real: ImageSet, rows: Tensor, candidates: T
         chosen = (queries.are_large(query_rows) & real.are_large(source_rows)) == large
         return query_rows[chosen], source_rows[chosen]
 
-    found = []
     small, large = listed(candidates, large=False), listed(candidates, large=True)
+    identical = identical_pairs(queries, real, *map(torch.cat, zip(small, large, strict=True)))
+    found = [identical]
     if len(small[0]):
         found.append(grade_small_pairs(queries, real, *small))
     if len(large[0]):
-        pairs = grade_large_pairs(queries, real, *large, discount_common=False)
+        pairs = grade_large_pairs(queries, real, *large)
         # What agrees in part may be a watermark or a form. More candidates will tell.
         best = pairs.best_of_each_query()
-        in_doubt = best.queries[best.grades == Grade.PARTIAL]
+        in_doubt = best.queries[(best.grades == Grade.PARTIAL) & ~torch.isin(best.queries, identical.queries)]
         found.append(pairs[(pairs.grades != Grade.PARTIAL) & ~torch.isin(pairs.queries, in_doubt)])
         if len(in_doubt):
             again = first_distinct(widened, widened.shape[1]).masked_fill(~torch.isin(rows, in_doubt)[:, None], NONE)
-            found.append(grade_large_pairs(queries, real, *listed(again, large=True), discount_common=True))
+            found.append(grade_large_pairs(queries, real, *listed(again, large=True), discount_among=real_count))
     return Pairs.join(found, rows.device)

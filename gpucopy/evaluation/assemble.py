@@ -102,8 +102,10 @@ def _ct_tests(samples: Embedded, real: RealSide) -> tuple[CTResult | None, CTRes
         return None, None, {"C_T": real.why_no_ct or f"it needs at least {MIN_SAMPLES} samples"}
     assert real.ct
     ct, modified = real.ct.test(samples.features), real.ct.modified_test(samples.features)
-    no_cell = {"C_T": f"no cell of similar images holds {MIN_SAMPLES} samples"}
-    return ct, modified, no_cell if math.isnan(ct.statistic) else {}
+    if math.isnan(ct.statistic):
+        return ct, modified, {"C_T": f"no cell of similar images holds {MIN_SAMPLES} samples"}
+    no_cell = {"Modified C_T": f"no cell of similar samples holds {MIN_SAMPLES} training images"}
+    return ct, modified, no_cell if math.isnan(modified.statistic) else {}
 
 
 def _evidence(samples: Embedded, detector: Detector) -> Evidence:

@@ -54,16 +54,24 @@ def every_sample(
     records = []
     for row, (source, score) in enumerate(zip(found.sources.tolist(), found.scores.tolist(), strict=True)):
         position, copy = samples.position(row), copy_of.get(row)
-        group = None if labels is None else labels[position]
-        match = train.position(source), train.name(source), score
-        outcome = (True, copy.kind, copy.area) if copy else (False, None, 0.0)
-        draw = samples.draws[position] if samples.draws else ()
-        records.append(Sample(position, samples.name(row), group, *match, *outcome, *draw))
+        sample = Sample(
+            index=position,
+            name=samples.name(row),
+            group=None if labels is None else labels[position],
+            source=train.position(source),
+            source_name=train.name(source),
+            score=score,
+            is_copy=copy is not None,
+            kind=copy.kind if copy else None,
+            area=copy.area if copy else 0.0,
+            **samples.draws[position]._asdict() if samples.draws else {},
+        )
+        records.append(sample)
     return tuple(records)
 
 
 def closest(found: CopyRateResult, samples: Embedded, train: Embedded, copied: tuple[Pair, ...]) -> tuple[Pair, ...]:
-    """The lowest scores, flagged or not. Blank samples match nothing, so they are never among them."""
+    """The lowest scores, flagged or not."""
     flagged = {copy.index: copy for copy in copied}
     rows = found.scores.argsort(stable=True)[:SHOWN]
     columns = rows.tolist(), found.sources[rows].tolist(), found.scores[rows].tolist()

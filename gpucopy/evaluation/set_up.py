@@ -1,5 +1,7 @@
 """Signs that an evaluation was set up wrongly. A problem makes its result meaningless; a note only qualifies it."""
 
+import itertools
+
 import torch
 from scipy import stats
 from torch import Tensor
@@ -14,6 +16,8 @@ from gpucopy.stats.calibration import FALSE_ALARMS
 
 MOST_CELLS = 16  # along a grid's side
 SEAM_CONTRAST = 1.6  # how much stronger than elsewhere the edges are where a grid's cells meet
+FLAT_CELL = 0.25  # the edge strength of rounding alone
+GRID_PADDING = 2  # make_grid's default
 GRID_PROBES = 256  # images of a set that are looked at
 
 
@@ -21,15 +25,15 @@ def find_problems(found: CopyRateResult, samples: Embedded, real: RealSide, evid
     problems = []
     if _copies_heldout(found, samples, real):
         problems.append(
-            f"{counted(found.heldout_copies, 'sample')} copy held-out images, which the model should never have seen. "
-            "Are train and heldout swapped?"
+            "Held-out images, which the model should never have seen, are copied by "
+            f"{counted(found.heldout_copies, 'sample')}. Are train and heldout swapped?"
         )
     if 2 * found.blank > len(samples):
         problems.append(
             f"{percent(found.blank / len(samples))} of the samples are blank. Did a safety checker replace them, "
             "or is value_range wrong?"
         )
-    if _are_grids(samples) and not _are_grids(real.train):
+    if _are_shaped_like_grids(samples, real.train) or (_are_grids(samples) and not _are_grids(real.train)):
         problems.append("The samples look like grids of several images. Save each sample as an image of its own.")
     if evidence == "features" and found.detection_limit >= 1 and not found.copies:
         problems.append("With features alone, sets this small can show only exact copies. Give the images themselves.")
@@ -46,8 +50,8 @@ def find_notes(found: CopyRateResult, samples: Embedded, real: RealSide, evidenc
         )
     elif real.heldout_is_shifted:
         notes.append(
-            "The held-out images differ from the training images in kind or in processing. Chance was measured on "
-            "the training images alone, and the verdict does not use C_T."
+            "The held-out images differ from the training images in kind or in processing. Weak matches were judged "
+            "against the training images alone, and the verdict does not use C_T."
         )
     if evidence in ("features", "thumbnails") and samples.size and real.train.size not in (None, samples.size):
         ours, theirs = (f"{size[1]} × {size[0]}" for size in (samples.size, real.train.size) if size)
@@ -82,13 +86,28 @@ def _are_grids(images: Embedded) -> bool:
 
 
 def _seam_contrasts(luminance: Tensor) -> Tensor:
-    """(n, 15): for 2 to 16 columns of cells, the weaker seams' edge strength over the usual one."""
+    """(n, 15): for 2 to 16 columns of cells, the edges at the weaker seams over those inside the busier cells."""
     steps = luminance.diff(dim=2).abs().sqrt().mean(1)  # the root favours long edges over strong ones
-    strengths = torch.max_pool1d(steps[:, None], kernel_size=3, stride=1, padding=1)[:, 0] + 0.5
-    usual = strengths.quantile(0.25, dim=1)
+    strengths = torch.max_pool1d(steps[:, None], kernel_size=3, stride=1, padding=1)[:, 0]
     side = luminance.shape[2]
     contrasts = []
     for cells in range(2, MOST_CELLS + 1):
-        seams = [round(side * number / cells) - 1 for number in range(1, cells)]
-        contrasts.append(strengths[:, seams].quantile(0.1, dim=1) / usual)
+        borders = [round(side * number / cells) for number in range(cells + 1)]
+        seams = strengths[:, [border - 1 for border in borders[1:-1]]]
+        cell_steps = (steps[:, start + 1 : stop - 2] for start, stop in itertools.pairwise(borders))
+        insides = torch.stack([each.quantile(0.75, dim=1) for each in cell_steps], dim=1)
+        contrast = seams.quantile(0.1, dim=1) / (insides.quantile(0.75, dim=1) + FLAT_CELL)
+        contrasts.append(contrast * (insides.amin(1) > FLAT_CELL))  # an even bar is a margin, not an image
     return torch.stack(contrasts, dim=1)
+
+
+def _are_shaped_like_grids(samples: Embedded, train: Embedded) -> bool:
+    """Whether most samples are far longer than any training image, or have a size that make_grid would give."""
+    if "sizes" not in samples.tensors() or "sizes" not in train.tensors():
+        return False
+    ours, theirs = (images.table("sizes").whole().cpu() for images in (samples, train))
+    our_elongations, their_elongations = (sizes.amax(1) / sizes.amin(1) for sizes in (ours, theirs))
+    is_strip = our_elongations >= 1.9 * their_elongations.max()
+    cell = theirs.median(0).values + GRID_PADDING
+    is_padded_grid = ((ours - GRID_PADDING) % cell == 0).all(1) & (ours >= 2 * cell).any(1)
+    return 2 * int((is_strip | is_padded_grid).sum()) > len(ours)

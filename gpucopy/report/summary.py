@@ -88,22 +88,30 @@ def figures(report: Findings) -> list[Figure]:
         rows.append(Figure("C_T", f"{report.ct:+.2f}", f"{pvalue}; {meaning}"))
     if report.modified_ct is not None:
         rows.append(
-            Figure("Modified C_T", f"{report.modified_ct:+.2f}", "if only C_T is below 0, samples lack variety")
+            Figure(
+                "Modified C_T",
+                f"{report.modified_ct:+.2f}",
+                "copying lowers both C_Ts; a lack of variety only the first",
+            )
         )
     if report.blank:
         rows.append(Figure("Blank samples", f"{report.blank:,}", "they show nothing, and are not copies"))
+    if report.audit.generated > report.copy_rate:
+        remark = "samples that nearly equal a training image, copies included"
+        rows.append(Figure("Near-duplicates", percent(report.audit.generated), remark))
     if report.audit.train is not None:
-        rows.append(Figure("Duplicates", percent(report.audit.train), "of the training images have a duplicate"))
+        rows.append(Figure("Duplicates", percent(report.audit.train), "training images that have a duplicate"))
     if report.audit.heldout is not None:
-        rows.append(Figure("Leaks", percent(report.audit.heldout), "of the held-out images duplicate a training image"))
+        rows.append(Figure("Leaks", percent(report.audit.heldout), "held-out images that are also training images"))
     return rows
 
 
 def _detection_limit(report: Findings) -> Figure:
     if report.detection_limit >= 1:
         return Figure("Weak matches", "not judged", "these sets are too small to tell them from chance")
-    fewest = counted(round(report.detection_limit * report.counts["generated"]), "sample")
-    return Figure("Weak matches", f"shown from {fewest}", "fewer close but unverified matches can pass for chance")
+    fewest = round(report.detection_limit * report.counts["generated"])
+    remark = "a weak match is close but unverified, and a few arise by chance"
+    return Figure("Weak matches", f"counted if {fewest:,} or more samples have one", remark)
 
 
 def quality_figures(report: Findings) -> list[Figure]:
