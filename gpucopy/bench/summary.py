@@ -142,7 +142,8 @@ def _interval(name: str, values: list[float], outcome: Outcome) -> Interval | No
 def _copy_rate_at_most(rates: list[float], outcome: Outcome) -> float:
     """A draw that reads 0 may hold copies up to the detection limit, and the next draw may then show them all."""
     limit = max((each.value for each in outcome.measurements if each.name == "detection_limit"), default=0.0)
-    return statistics.fmean(rate or min(limit, 1.0) for rate in rates)
+    hidden = limit if limit < 1 else 0.0  # where weak matches are not judged, no draw will show them
+    return statistics.fmean(rate or hidden for rate in rates)
 
 
 def _difference(mean: Mean, baseline: Mean) -> Difference:

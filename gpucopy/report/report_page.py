@@ -39,8 +39,8 @@ def render_report(report: Findings) -> str:
 def _varied(copies: tuple[Pair, ...], group_of: dict[int, Label | None]) -> list[Pair]:
     """The copies to picture, in their order. Every kind and group gets one before any gets a second."""
     seen: dict[object, itertools.count[int]] = collections.defaultdict(itertools.count)
-    turns = [next(seen[copy.kind, group_of.get(copy.index)]) for copy in copies]
-    chosen = sorted(range(len(copies)), key=turns.__getitem__)[:PICTURED_COPIES]
+    ranks_in_group = [next(seen[copy.kind, group_of.get(copy.index)]) for copy in copies]
+    chosen = sorted(range(len(copies)), key=ranks_in_group.__getitem__)[:PICTURED_COPIES]
     return [copies[number] for number in sorted(chosen)]
 
 

@@ -63,6 +63,10 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def headline(report: Findings) -> str:
+    return "not a valid check" if report.problems and not report.copies else report.verdict
+
+
 def explanation(report: Findings) -> str:
     if report.copies:
         verb = "copies" if len(report.copies) == 1 else "copy"
@@ -152,7 +156,7 @@ def as_text(report: Findings) -> str:
     rows.append(Figure("Images", counts(report)))
     width = max(len(row.label) for row in rows) + 2
 
-    lines = [f"Verdict: {report.verdict}. {explanation(report)}"]
+    lines = [f"Verdict: {headline(report)}. {explanation(report)}"]
     lines += [f"  {label:<{width}}{value}" + (f" ({remark})" if remark else "") for label, value, remark in rows]
     lines += _group_lines(report)
     lines += [f"Problem: {problem}" for problem in report.problems]

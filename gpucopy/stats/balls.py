@@ -1,4 +1,9 @@
-"""Data_Copy_Detect of Bhattacharjee, Dasgupta and Chaudhuri (2023), arXiv:2302.13181."""
+"""Data_Copy_Detect of Bhattacharjee, Dasgupta and Chaudhuri (2023), arXiv:2302.13181.
+
+A sample copies the training point x if it lies in a ball B around x with q(B) ≥ λ p(B) and p(B) ≤ γ, where q is the
+generator's distribution and p the data's. Let r_b be the radius around x that holds b of the n training points. From
+r_b up, p(B(x, r)) is the share of the training points in B. Below, it is (b / n) (r / r_b)^k, in k dimensions.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,7 +21,9 @@ from gpucopy.settings import check_whole
 
 LAMBDA, NEIGHBOURHOOD = 20.0, 400  # the paper's λ and b
 MIN_TRAIN = 11
-SURPRISE = -math.log(1e-4)  # how unlikely the fullest ball must be before `BallRule` flags anything
+BALL_SIGNIFICANCE = 1e-4  # how unlikely the fullest ball must be before `BallRule` flags anything
+LOCAL_NEIGHBOURHOOD = 20
+VALUES_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,10 @@ class DataCopyResult:
 
 
 def intrinsic_dimension(train: Index, seed: int) -> float:
-    """Levina and Bickel's maximum-likelihood estimate, over up to 1,000 points and their 20 nearest."""
+    """Levina and Bickel's maximum-likelihood estimate, over up to 1,000 points and their 20 nearest.
+
+    This is the paper's form. `copies.scores` has one that duplicates do not disturb.
+    """
     count, dimensions = train.database.shape
     distances = train.search_others(seeded_sample(count, 1000, seed), min(20, count - 1)).distances
     logs = (distances[:, -1:] / distances[:, :-1]).log()
@@ -46,28 +56,39 @@ class Balls:
         self.train, self.k, self.count = train, k, len(train.database)
         self.b = min(b, self.count)
         depth = min(self.count, max(self.b, int(largest_gamma * self.count) + 1))
-        parts = train.database.split(max(1, 2**24 // depth))
-        # Column j is the radius that holds b + j points, the centre among them.
-        self.rings = torch.cat([train.search(part, depth).distances[:, self.b - 1 :].clone() for part in parts])
+        parts = train.database.split(max(1, VALUES_AT_ONCE // depth))
+        # (n, depth − b + 1): column j is the radius that holds b + j points, the centre among them.
+        self.neighbour_radii = torch.cat(
+            [train.search(part, depth).distances[:, self.b - 1 :].clone() for part in parts]
+        )
 
     def mass(self, rows: Tensor, radii: Tensor) -> Tensor:
-        inner = self.b * (radii / self.rings[rows, 0]) ** self.k
-        step = max(1, 2**24 // self.rings.shape[1])
+        """(pairs,): p(B(x, r)) for the training points in `rows`, and their `radii`."""
+        by_power_law = self.b * (radii / self.neighbour_radii[rows, 0]) ** self.k
+        step = max(1, VALUES_AT_ONCE // self.neighbour_radii.shape[1])
         pieces = zip(rows.split(step), radii.split(step), strict=True)
-        counted = torch.cat([(self.rings[row] <= radius[:, None]).sum(1) for row, radius in pieces])
-        return torch.where(counted > 0, self.b - 1 + counted, inner) / self.count
+        columns_within = torch.cat([(self.neighbour_radii[row] <= radius[:, None]).sum(1) for row, radius in pieces])
+        by_counting = self.b - 1 + columns_within
+        return torch.where(columns_within > 0, by_counting, by_power_law) / self.count
 
     def radii(self, samples: Index, conditions: list[tuple[float, float]], fewest: int = 1) -> list[Tensor]:
-        """For each (λ, γ): the largest radius at which a ball holds at least `fewest` samples and over-represents."""
-        gamma = max(gamma for _, gamma in conditions)
-        reach = self.rings[:, -1] * min(1.0, gamma * self.count / self.b) ** (1 / self.k) * (1 + 1e-9)
-        rows, distances = _members(samples, self.train.database, reach)
-        mass = self.mass(rows, distances)
-        held = torch.arange(1, len(rows) + 1, device=rows.device) - torch.searchsorted(rows, rows)
-        share, found = held.double() / len(samples.database), []
+        """For each (λ, γ), (n,): the largest radius at which a ball meets both conditions with `fewest` samples or more.
+
+        It is NaN where there is none. Only the distances to samples need trying.
+        """
+        largest_gamma = max(gamma for _, gamma in conditions)
+        shrinkage = min(1.0, largest_gamma * self.count / self.b) ** (1 / self.k)
+        limits = self.neighbour_radii[:, -1] * shrinkage * (1 + 1e-9)  # (n,): beyond these, p(B) > γ
+        rows, distances = _members(samples, self.train.database, limits)
+
+        # Each pair of a training point and a sample stands for the ball that just reaches that sample.
+        sample_counts = torch.arange(1, len(rows) + 1, device=rows.device) - torch.searchsorted(rows, rows)
+        q = sample_counts.double() / len(samples.database)
+        p = self.mass(rows, distances)
+        found = []
         for lam, gamma in conditions:
-            passing = (share >= lam * mass) & (mass <= gamma) & (held >= fewest)
-            radii = torch.full_like(reach, -1.0).scatter_reduce_(0, rows[passing], distances[passing], "amax")
+            passing = (q >= lam * p) & (p <= gamma) & (sample_counts >= fewest)
+            radii = torch.full_like(limits, -1.0).scatter_reduce_(0, rows[passing], distances[passing], "amax")
             found.append(radii.masked_fill_(radii < 0, torch.nan))
         return found
 
@@ -87,22 +108,32 @@ class BallRule:
         count = len(train.database)
         self.gamma = 0.5 / count
         self.balls = Balls(train, k, min(NEIGHBOURHOOD, max(2, count // 5)), self.gamma)
-        self.local = Balls(train, k, 20, self.gamma)
+        self.local = Balls(train, k, LOCAL_NEIGHBOURHOOD, self.gamma)
 
     def copies(self, samples: Index) -> Tensor:
-        count, centres = len(samples.database), self.balls.train.database
-        fewest = math.ceil(math.log(len(centres) * count) / 2)  # fewer come together by luck
+        """bool (m,): the samples that lie in a ball."""
+        pair_count = self.balls.count * len(samples.database)
+        fewest = math.ceil(math.log(pair_count) / 2)  # fewer samples come together by luck
         (radii,) = self.balls.radii(samples, [(LAMBDA, self.gamma)], fewest)
-        kept = (radii >= 0).nonzero()[:, 0]
-        if len(kept):
-            # From 400 neighbours, the power law can understate a ball's mass several times over. So no ball counts
-            # until one holds too many samples for even twice its mass by 20 neighbours (Chernoff's Poisson bound).
-            held = _members(samples, centres[kept.to(centres.device)], radii[kept])[0].bincount(minlength=len(kept))
-            expected = 2 * count * self.local.mass(kept, radii[kept])
-            surprise = held * (held / expected).log() - held + expected
-            if not ((held > 2 * expected) & (surprise > math.log(len(centres)) + SURPRISE)).any():
-                radii.fill_(torch.nan)
+        if not self._any_is_significant(samples, radii):
+            radii.fill_(torch.nan)
         return self.balls.covered(samples, radii)
+
+    def _any_is_significant(self, samples: Index, radii: Tensor) -> bool:
+        """From 400 neighbours, the power law can understate a ball's mass several times over. So some ball must hold
+        too many samples for even twice its mass by 20 neighbours.
+
+        Chernoff's bound for a Poisson count c with mean μ is ln P ≤ c − μ − c ln(c / μ).
+        """
+        rows, centres = (radii >= 0).nonzero()[:, 0], self.balls.train.database
+        if not len(rows):
+            return False
+        balls_of_members, _ = _members(samples, centres[rows.to(centres.device)], radii[rows])
+        counts = balls_of_members.bincount(minlength=len(rows))
+        means = 2 * len(samples.database) * self.local.mass(rows, radii[rows])
+        log_pvalues = counts - means - counts * (counts / means).log()
+        is_unlikely = log_pvalues < math.log(BALL_SIGNIFICANCE / len(centres))
+        return bool(((counts > 2 * means) & is_unlikely).any())
 
 
 def _members(samples: Index, centres: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,18 +190,26 @@ def data_copy_detect(
     if not (lam > 1 and epsilon >= 0 and (gamma is None or 0 < gamma < 1) and (k is None or k > 0)):
         raise InputError(f"need lam > 1, 0 < gamma < 1, k > 0 and epsilon ≥ 0, not {lam}, {gamma}, {k} and {epsilon}")
     chosen, (real,) = check_sets(device, MIN_TRAIN, train=train)
+
+    def checked(values: Features) -> Tensor:
+        _, (_, samples) = check_sets(chosen, 1, train=real, generated=values)
+        return samples
+
     if callable(generated):
-        first, second = (check_sets(chosen, 1, train=real, generated=generated(num_samples))[1][1] for _ in range(2))
+        first, second = checked(generated(num_samples)), checked(generated(num_samples))
     else:
-        samples = check_sets(chosen, 1, train=real, generated=generated)[1][1]
+        samples = checked(generated)
         check_count(len(samples), "generated", 2)
         first, second = halves(samples, seed)
 
+    gamma = gamma or 0.5 / len(real)
+    slack = 1 + epsilon
+    conditions = [(lam, gamma), (lam * slack, gamma / slack), (lam / slack, gamma * slack)]
     with exact_math():
-        index, gamma, slack = Index(real, backend, chosen), gamma or 0.5 / len(real), 1 + epsilon
+        index = Index(real, backend, chosen)
         k = k or max(1, round(intrinsic_dimension(index, seed)))
-        balls, fresh = Balls(index, k, b, gamma * slack), Index(second, backend, chosen)
-        conditions = [(lam, gamma), (lam * slack, gamma / slack), (lam / slack, gamma * slack)]
+        balls = Balls(index, k, b, gamma * slack)
         radii = balls.radii(Index(first, backend, chosen), conditions)
-        rate, tightened, loosened = (int(balls.covered(fresh, each).sum()) / len(second) for each in radii)
+        second_draw = Index(second, backend, chosen)
+        rate, tightened, loosened = (int(balls.covered(second_draw, each).sum()) / len(second) for each in radii)
     return DataCopyResult(rate, tightened, loosened, lam, gamma, k, radii[0])

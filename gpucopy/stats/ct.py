@@ -56,8 +56,8 @@ class CTResult:
     ndb_under: float  # and too few
     cells: tuple[Cell, ...]
     centres: Tensor = field(repr=False, compare=False)  # in the projected space
-    generated: "Placed" = field(repr=False, compare=False)
-    heldout: "Placed" = field(repr=False, compare=False)
+    generated: "CellAssignment" = field(repr=False, compare=False)
+    heldout: "CellAssignment" = field(repr=False, compare=False)
 
     @functools.cached_property
     def _without_cells(self) -> RankTest:
@@ -79,7 +79,7 @@ class CTResult:
         return self._without_cells.interval
 
 
-class Placed:
+class CellAssignment:
     """Projected points among a partition's cells. They may lie on the host, and are searched a chunk at a time.
 
     Either the points or the partition's training points may be divided among ranks. Every rank gets every result.
@@ -147,17 +147,17 @@ class Partition:
         self.train_counts: list[int] = train.ranks.sum(own_counts).tolist()
         by_cell = train.own.split(own_counts.tolist())
         self.indexes = [Index(rows, backend, centres.device) if len(rows) else None for rows in by_cell]
-        self.heldout: Placed = Placed(Sharded.of(heldout), self)
+        self.heldout: CellAssignment = CellAssignment(Sharded.of(heldout), self)
 
     def test(self, generated: Table) -> CTResult:
-        samples = Placed(Sharded.of(generated), self)
+        samples = CellAssignment(Sharded.of(generated), self)
         cells = tuple(self._test_cell(cell, samples) for cell in range(len(self.centres)))
         statistic, pvalue = _combine(cells)
         over = sum(cell.z_representation > Z_ONE_SIDED for cell in cells) / len(cells)
         under = sum(cell.z_representation < -Z_ONE_SIDED for cell in cells) / len(cells)
         return CTResult(statistic, pvalue, over, under, cells, self.centres, samples, self.heldout)
 
-    def _test_cell(self, cell: int, samples: Placed) -> Cell:
+    def _test_cell(self, cell: int, samples: CellAssignment) -> Cell:
         generated = samples.within[samples.cells == cell]
         heldout = self.heldout.within[self.heldout.cells == cell]
         z_u, left_out = None, None
