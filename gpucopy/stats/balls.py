@@ -72,7 +72,7 @@ class Balls:
         return torch.where(columns_within > 0, by_counting, by_power_law) / self.count
 
     def radii(self, samples: Index, conditions: list[tuple[float, float]], fewest: int = 1) -> list[Tensor]:
-        """For each (λ, γ), (n,): the largest radius at which a ball meets both conditions with `fewest` samples or more.
+        """For each (λ, γ), (n,): the largest radius at which a ball of `fewest` samples or more meets both.
 
         It is NaN where there is none. Only the distances to samples need trying.
         """
