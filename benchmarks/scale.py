@@ -134,7 +134,7 @@ def evaluate_on_rank(path, rank, size, others=10_000):
         seconds = time.perf_counter() - start
     dist.destroy_process_group()
     row = {"seconds": seconds, "rows held": len(reference.train.features), "copy rate": report.copy_rate}
-    return row | {"GB added, not file-backed": (memory.peak - memory.start) / 1e9}, report
+    return row | {"GB added, not file-backed": (memory.peak - memory.start) / 1e9}, report.to_dict()
 
 
 def ranks(results, scratch, count=1_000_000):
@@ -145,10 +145,8 @@ def ranks(results, scratch, count=1_000_000):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         shared = list(pool.map(evaluate_on_rank, [path] * 2, range(2), [2] * 2))
     for rank, (row, report) in enumerate(shared):
-        stored, expected_stored = report.to_dict(), expected.to_dict()
-        row["fields that differ"] = [name for name in stored if stored[name] != expected_stored[name]]
-        row["C_T differs by"] = abs(report.ct - expected.ct)
-        row["modified C_T differs by"] = abs(report.modified_ct - expected.modified_ct)
+        row["fields that differ"] = [name for name in report if report[name] != expected[name]]
+        row |= {f"{name} differs by": abs(report[name] - expected[name]) for name in ("ct", "modified_ct")}
         results.add(f"evaluate {count} / 10000 / 10000, rank {rank} of two", row)
 
 
