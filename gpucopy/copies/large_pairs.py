@@ -22,6 +22,7 @@ COPIED_AREA = 1 / 7  # of the frame; the closest look-alikes that were measured 
 STRUCTURED_AREA = 0.1  # that agrees and is more than a smooth outline; two discs or polygons reach 0.09
 WHOLE_AGREEMENT = 10  # times the conflict
 WITNESSES = 2  # other pictures that must show a place for it to be common
+WITNESS_AREA = 0.05  # unrelated pictures agree in a few places by chance, and many of them would cover the frame
 FORM_WITNESSES = 6  # the same, if over half of the frame agrees; but no more than a tenth of the real images
 
 
@@ -151,10 +152,11 @@ def _witnesses(aligned: _Aligned) -> Tensor:
 
 def _common_places(agreement: Tensor, witnesses: Tensor, real_count: int) -> Tensor:
     """bool (pairs, places, places): where enough other pictures agree with the query too."""
-    showing = witnesses @ _dilated(agreement > 0).flatten(1).float()
+    areas = agreement.mean((1, 2))
+    showing = (witnesses * (areas >= WITNESS_AREA)) @ _dilated(agreement > 0).flatten(1).float()
     # A few images that share most of their frame are versions of one picture, as under several captions.
     for_a_form = min(max(real_count // 10, WITNESSES), FORM_WITNESSES)
-    needed = torch.where(agreement.mean((1, 2)) > 0.5, for_a_form, WITNESSES)
+    needed = torch.where(areas > 0.5, for_a_form, WITNESSES)
     return (showing >= needed[:, None]).view_as(agreement)
 
 
