@@ -40,7 +40,9 @@ def test_mixed_sizes_give_what_each_image_gives_alone(workers, dinov2, tmp_path)
     embedder = gpucopy.Embedder(weights=dinov2[1], device="cpu", precision="float32", batch_size=3)
     found = embedded(write_folder(tmp_path, MIXED), embedder)
     assert torch.allclose(found.features, torch.cat([embedder(nchw(image)) for image in MIXED]), atol=1e-4)
-    assert torch.equal(found.thumbnails, torch.cat([resize(nchw(image), 32, 32) for image in MIXED]))
+    thumbnails = torch.cat([resize(nchw(image), 32, 32) for image in MIXED])
+    assert (found.thumbnails.float() - thumbnails).abs().mean() < 0.5  # large images shrink in steps
+    assert torch.equal(embedded(MIXED).thumbnails, thumbnails)  # but not where the thumbnails are the features
     assert found.details.sizes.tolist() == list(map(list, SIZES))
     large = torch.cat([resize(nchw(image), 96, 96) for image in MIXED if details.is_large(*image.shape[:2])])
     assert (found.details.luminance - details.to_luminance(large)).abs().mean() < 0.5

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpucopy.embedding.batching import Shard
 
 FORMAT = "gpucopy-cache"
-VERSION = 4  # raise it whenever decoding, resizing or a backbone's arithmetic changes
+VERSION = 5  # raise it whenever decoding, resizing or a backbone's arithmetic changes
 _DESCRIPTION = "gpucopy-entry.json"
 
 

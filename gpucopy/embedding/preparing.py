@@ -15,7 +15,7 @@ from gpucopy.embedding import details
 from gpucopy.errors import InputError
 from gpucopy.hardware import exact_math
 from gpucopy.memory import is_out_of_memory
-from gpucopy.resize import frame, resize, thumbnails
+from gpucopy.resize import THUMBNAIL, frame, resize, thumbnails
 from gpucopy.sources.decode import Decoded, Raw, decode, join
 from gpucopy.sources.values import Reading
 
@@ -73,15 +73,20 @@ class Preparation:
             run = upload(run, device, copy=True)  # its source may overwrite it
         images = frame(run, reading.resize, reading.crop)
         count, _, height, width = images.shape
-        small = thumbnails(images)
 
         # Images that would grow are left as they are: they are cheaper to move so, and the device enlarges them.
         is_input = self.input_size is not None and height * width > math.prod(self.input_size)
         if self.prepare is None:
-            inputs, is_input = small, True
+            inputs, is_input = thumbnails(images), True
         else:
             inputs = self.prepare(images) if is_input else images
-        for_luminance = _for_luminance(images, inputs) if details.is_large(height, width) else None
+
+        versions = [images, inputs]
+        for_luminance = None
+        if details.is_large(height, width):
+            for_luminance = _resize_cheapest(versions, details.LUMINANCE_SIDE)
+            versions.append(for_luminance)
+        small = inputs if self.prepare is None else _resize_cheapest(versions, THUMBNAIL)
         return _Resized(inputs, is_input, [(height, width)] * count, small, for_luminance)
 
     def _merge(self, runs: list[_Resized]) -> list[Prepared]:
@@ -96,11 +101,11 @@ class Preparation:
         return run._replace(images=self.prepare(run.images), is_input=True)
 
 
-def _for_luminance(images: Tensor, inputs: Tensor) -> Tensor:
-    """Resizing costs by the pixels read, so start from the backbone's input where that has detail to spare."""
-    side = details.LUMINANCE_SIDE
-    has_enough_detail = inputs.dtype == torch.uint8 and min(inputs.shape[2:]) >= 2 * side
-    return resize(inputs if has_enough_detail else images, side, side)
+def _resize_cheapest(versions: list[Tensor], side: int) -> Tensor:
+    """Resizing costs by the pixels read, so start from the smallest version of the images with detail to spare."""
+    original, *others = versions
+    detailed = [each for each in others if each.dtype == torch.uint8 and min(each.shape[2:]) >= 2 * side]
+    return resize(min([original, *detailed], key=Tensor.numel), side, side)
 
 
 def _form(run: _Resized) -> tuple[bool, torch.Size]:
