@@ -9,12 +9,12 @@ from gpucopy.stats import calibration
 
 
 def test_the_precedence_count_has_the_distribution_of_a_permutation():
-    samples, controls, rank = 3, 7, 2
-    orders = itertools.combinations(range(samples + controls), samples)
-    below = [sum(place - number < rank for number, place in enumerate(places)) for places in orders]
+    samples, pairs, rank = 3, 7, 4
+    orders = itertools.combinations(range(samples + pairs), samples)
+    below = [sum(2 * (place - number) < rank for number, place in enumerate(places)) for places in orders]
     for hits in range(samples + 1):
         expected = np.mean(np.array(below) >= hits)
-        assert calibration._tail(hits, hits, samples, controls, rank) == pytest.approx(expected)
+        assert calibration._tail(hits, hits, samples, 2 * pairs, rank) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("samples", "controls", "modes"), [(20, 400, 20), (400, 40, 400), (500, 100, 5)])
@@ -24,6 +24,15 @@ def test_false_alarms_stay_below_the_level(samples, controls, modes):
     draws = ((torch.rand(modes, generator=generator), torch.rand(controls, generator=generator)) for _ in range(400))
     alarms = sum(calibration.flag(own[sources], sources, real.sort().values, 0.05, 1).any() for own, real in draws)
     assert alarms <= 0.05 * 400
+
+
+def test_the_level_holds_where_each_match_gives_two_controls():
+    draws = torch.rand(3000, 100 + 1000, generator=torch.Generator().manual_seed(0))
+    alarms = 0
+    for scores, matches in zip(draws[:, :100], draws[:, 100:].sort().values, strict=True):
+        pvalue = calibration.precedence_pvalue(scores, torch.arange(100), matches.repeat_interleave(2))
+        alarms += pvalue <= calibration.FALSE_ALARMS
+    assert alarms <= calibration.FALSE_ALARMS * len(draws)
 
 
 def test_most_flags_are_right_and_a_clear_gap_is_not_crossed():

@@ -153,8 +153,7 @@ def test_help_shows_spellings_that_parse():
 def test_demo_finds_its_planted_copies():
     assert main(["demo", "--backbone", "pixels"]) == 0
     kinds = [copy["kind"] for copy in report("gpucopy-demo")["copies"]]
-    assert 9 <= len(kinds) <= 10
-    assert kinds.count("partial") >= 3
+    assert sorted(kinds) == ["partial"] * 3 + ["whole"] * 7
 
 
 def torchrun(*arguments):

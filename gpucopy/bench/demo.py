@@ -19,5 +19,6 @@ def demo_sets() -> dict[str, Any]:
     generated, heldout, train = np.split(photo_tiles(SIDE), [50, 90])
     rng = np.random.default_rng(0)
     generated[:7] = distort(train[:7], "noise 8, mirrored, jpeg 60, crop 80, turned 5, grey, blur 0.8", rng)
-    generated[7:10, :, : SIDE // 2] = train[7:10, :, : SIDE // 2]
+    reused = train[[7, 8, 10]]  # tile 9 shows only straight lines, which cannot prove a partial copy
+    generated[7:10, :, : SIDE // 2] = reused[:, :, : SIDE // 2]
     return {"generated": rng.permutation(generated), "train": train, "heldout": heldout}

@@ -85,10 +85,12 @@ def _tail(hits: int, distinct_hits: int, samples: int, controls: int, rank: int)
     """The chance of so many samples below the control of this rank. That number is beta-binomial.
 
     Many samples would exhaust the distinct sources, so the hits are scaled down to as many samples as controls.
+    Two training images that are each other's nearest give two controls from one match, so controls count in pairs.
     """
     counted = min(samples, controls)
     evidence = min(distinct_hits, hits * counted // samples)
-    pmf = stats.betabinom.pmf(np.arange(evidence, counted + 1), counted, rank, controls + 1 - rank)
+    pairs, pair_rank = controls // 2, math.ceil(rank / 2)
+    pmf = stats.betabinom.pmf(np.arange(evidence, counted + 1), counted, pair_rank, pairs + 1 - pair_rank)
     return float(pmf.sum())
 
 
