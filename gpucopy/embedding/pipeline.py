@@ -43,6 +43,7 @@ def embed(images: Any, backbone: str | nn.Module = DEFAULT_BACKBONE, **options: 
 
     They lie on the device that computed them, or on the CPU if they are too large for it.
 
+    >>> import torch
     >>> embed(torch.rand(5, 3, 8, 8), backbone="pixels").shape
     torch.Size([5, 3072])
     """
