@@ -266,3 +266,12 @@ def test_a_private_sweep_stores_no_prompt(run):
         assert not [
             file for file in Path("gpucopy-checkpoints").rglob("*.*") if file.is_file() and "secret" in file.read_text()
         ]
+
+
+def test_a_private_sweep_refuses_a_folder_of_public_reports(run, capsys):
+    torch.save(weights(0.0), "run/1.pt")
+    np.save("train.npy", TRAIN[:12])
+    options = ["--model=tests.toy.Toy", "--device=cpu", "--num-samples=12"]
+    assert run(*options)[0] == 0
+    assert run(*options, "--private")[0] == 2
+    assert "not private" in capsys.readouterr().err

@@ -140,6 +140,13 @@ class Sweep:
             return self._monitor.evaluate(batches, f"{checkpoint.name} ({weights})"), weights, notes
 
 
+def check_only_private_reports(out: Path) -> None:
+    """A private sweep's folder will be passed on whole, so it must hold no earlier report that shows images."""
+    for path in out.glob("*/report.json"):
+        if not Report.load(path).is_private:
+            raise InputError(f"{path.parent} holds a report that is not private. Give --private a new --out.")
+
+
 @contextmanager
 def _stopping_all_ranks_on_error() -> Iterator[None]:
     """Surrounds collectives. After an error in one rank, the others may be waiting in one, and cannot be told."""

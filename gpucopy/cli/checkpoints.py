@@ -9,12 +9,14 @@ from gpucopy.settings import Settings
 def checkpoints(options: Options) -> int:
     from gpucopy.checkpoints.finding import find_checkpoints
     from gpucopy.checkpoints.prompts import Prompts
-    from gpucopy.checkpoints.sweep import Sweep
+    from gpucopy.checkpoints.sweep import Sweep, check_only_private_reports
     from gpucopy.checkpoints.table import find_landmarks
     from gpucopy.monitor.core import Monitor
 
     out = writable(options["out"])
     model_options, settings = from_options(ModelOptions, options), from_options(Settings, options)
+    if settings.private:
+        check_only_private_reports(out)
     if model_options.model:
         import_named(model_options.model, "model")  # so that a wrong path is an error before any long work
     found = find_checkpoints(options["run"], model_options, out)
