@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import cases
 import numpy as np
 from PIL import Image
 from playwright.sync_api import sync_playwright
@@ -23,14 +24,15 @@ def once(work):
 def verification(photos, results):
     """Everything after the embedding counts, the audit of the training set and the report included."""
     train, honest = photos[:1500], photos[1500:]
-    copies = distort(
-        [np.array(Image.open(path).convert("RGB")) for path in train[:400]], "noise 8", np.random.default_rng(0)
-    )
+    rng = np.random.default_rng(0)
+    photographs = [np.array(Image.open(path).convert("RGB")) for path in [*train[:400], *honest]]
+    copies = distort(photographs[:400], "noise 8", rng)
+    parts = [cases.background_kept(photographs[row], photographs[400 + row], rng).image for row in range(400)]
     embedder = gpucopy.Embedder()
     gpucopy.evaluate(honest[:20], train=train[:20], backbone=embedder, **OPTIONS)  # compiles the kernels
     train_seconds, embedded = once(lambda: gpucopy.Reference(train=train, backbone=embedder, **OPTIONS).train)
 
-    for name, samples in ("no copies", honest), ("all copies", copies):
+    for name, samples in ("no copies", honest), ("all whole copies", copies), ("all partial copies", parts):
         reference = gpucopy.Reference(train=embedded, backbone=embedder, **OPTIONS)
         sample_seconds, ready = once(lambda: reference.embed(samples))  # noqa: B023
         first, report = once(lambda: reference.evaluate(ready))  # noqa: B023

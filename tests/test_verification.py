@@ -181,6 +181,17 @@ def test_a_plain_picture_is_a_copy_only_if_it_is_the_same(kind, side):
     assert found(evaluate(images[18:], images[:20])) == whole([(0, 18), (1, 19)])
 
 
+def test_a_turned_silhouette_is_a_copy_only_if_it_keeps_its_shape():
+    def wing(stretch):
+        outline = [(-9, 3), (0, -5), (9, 3), (7, 5), (4, 2), (2, 4), (0, 2), (-2, 4), (-4, 2), (-7, 5)]
+        picture = Image.new("RGB", (256, 256), "skyblue")
+        ImageDraw.Draw(picture).polygon([(128 + 10 * stretch * x, 128 + 10 * y) for x, y in outline], "black")
+        return np.array(picture.resize((32, 32)))
+
+    (same,) = distort([np.rot90(wing(1))], "noise 8", rng())
+    assert found(evaluate([same, np.rot90(wing(1.15))], [wing(1)])) == whole([(0, 0)])
+
+
 def test_a_blurred_large_copy_is_found():
     assert found(evaluate(distort(TRAIN[:1] + OTHERS[1:3], "blur 5", rng()), TRAIN)) == whole([(0, 0)])
 

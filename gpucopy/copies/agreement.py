@@ -4,6 +4,7 @@ Two signals are compared by their local correlation: band-passed luminance, and 
 The second tells a copy from a look-alike, since any two smooth outlines that coincide match across the edge.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from gpucopy.copies.filters import Band, blur, gradients
+from gpucopy.copies.filters import Band, blur, gradients, in_parts
 
 # The local correlation at which a place starts to agree, and at which it agrees fully.
 AGREES_FROM, AGREES_FULLY = 0.5, 0.9
@@ -105,6 +106,11 @@ def _correlation(cross: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 def compare(first: Tensor, second: Tensor, overlap: Tensor, scale: Scale) -> Comparison:
     """Takes two aligned batches of luminance (pairs, s, s), and a mask of that shape that is 1 where both are valid."""
+    return Comparison(*in_parts(functools.partial(_local_moments, scale=scale), first, second, overlap))
+
+
+def _local_moments(first: Tensor, second: Tensor, overlap: Tensor, scale: Scale) -> tuple[Tensor, ...]:
+    """The fields of a `Comparison`."""
 
     def local_mean(values: Tensor) -> Tensor:
         return blur(values, scale.window, scale.places)
@@ -128,7 +134,7 @@ def compare(first: Tensor, second: Tensor, overlap: Tensor, scale: Scale) -> Com
         torch.stack([local_mean(texture[one] * texture[other]), (along_edge * tensor).sum(0)], dim=1)
         for (one, other), tensor in tensors.items()
     ]
-    return Comparison(moments[0], moments[1], moments[2], local_mean(overlap))
+    return *moments, local_mean(overlap)
 
 
 def _along_edge_weights(first: Tensor, second: Tensor) -> Tensor:

@@ -6,22 +6,28 @@ matching their local contrast. The weight W of a place is its fit, the fourth po
 the parts that agree pull.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpucopy.copies.filters import Band, band_pass, blur, gradients, pixel_centres, warp
+from gpucopy.copies.filters import Band, band_pass, blur, gradients, in_parts, pixel_centres, warp
 
 WINDOW = 2.0  # the standard deviation, in pixels, of the neighbourhood that a local correlation is taken over
 NOISE = 1.0  # squared grey levels added to each local energy, so that flat parts correlate with nothing
 DAMPING = 1e-3
 
 
-def refine(queries: Tensor, candidates: Tensor, transforms: Tensor, band: Band, steps: int) -> tuple[Tensor, Tensor]:
+def refine(queries: Tensor, candidates: Tensor, transforms: Tensor, band: Band, steps: int) -> tuple[Tensor, ...]:
     """Takes luminance (pairs, s, s) and transforms (pairs, 3, 3) from the queries to the candidates.
 
     Returns better transforms, and the mean fit (pairs,) before the last step.
     """
+    return in_parts(functools.partial(_refine, band=band, steps=steps), queries, candidates, transforms)
+
+
+def _refine(queries: Tensor, candidates: Tensor, transforms: Tensor, band: Band, steps: int) -> tuple[Tensor, Tensor]:
     side, device = queries.shape[-1], queries.device
     template = band_pass(queries, band)
     template_energy = _local_mean(template.square()) + NOISE

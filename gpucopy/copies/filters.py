@@ -5,11 +5,14 @@ a point of one image, as (x, y, 1), to the matching point of another.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
+
+from gpucopy.hardware import tiling
 
 
 class Band(NamedTuple):
@@ -17,6 +20,14 @@ class Band(NamedTuple):
 
     fine: float
     coarse: float
+
+
+def in_parts(function: Callable[..., tuple[Tensor, ...]], images: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    """`function` of these batches, for as many images at a time as fit the device's caches."""
+    step = max(1, tiling(images.device).values // images.shape[-1] ** 2)
+    parts = zip(*(batch.split(step) for batch in (images, *others)), strict=True)
+    results = [function(*part) for part in parts]
+    return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 @functools.cache

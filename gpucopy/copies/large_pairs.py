@@ -1,7 +1,6 @@
 """Grades pairs of large images by the area in which they agree."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,16 +24,9 @@ WITNESSES = 2  # other pictures that must show a place for it to be common
 WITNESS_AREA = 0.05  # unrelated pictures agree in a few places by chance, and many of them would cover the frame
 FORM_WITNESSES = 6  # the same, if over half of the frame agrees; but no more than a tenth of the real images
 
-
-class _Effort(NamedTuple):
-    starts: int  # of each kind, that are refined for each query
-    least_fit: float  # a roughly aligned pair with less is not compared in full
-    tries_in_place: bool
-
-
-# A witness need not pass as a source itself, so more pairs are followed up.
-FOR_SOURCES = _Effort(starts=2, least_fit=0.06, tries_in_place=False)
-FOR_WITNESSES = _Effort(starts=8, least_fit=0.035, tries_in_place=True)
+REFINED_STARTS = 8  # of each kind, for each query; a small part scores little above chance until it is refined
+# A roughly aligned pair that fits less is not compared in full. A witness need not pass as a source itself.
+SOURCE_FIT, WITNESS_FIT = 0.06, 0.035
 
 
 @dataclass(frozen=True)
@@ -58,8 +50,9 @@ def grade_large_pairs(
 
     What several of a query's sources share, like a watermark or a form, is no evidence. It is taken out if
     `discount_among` gives the number of real images. Until then, "partial" only means that a pair is in doubt.
+    When it is given, each query's first pair must be the one in doubt.
     """
-    aligned = _align(queries, real, query_rows, source_rows, FOR_WITNESSES if discount_among else FOR_SOURCES)
+    aligned = _align(queries, real, query_rows, source_rows, seeks_witnesses=discount_among is not None)
     if aligned is None:
         return Pairs.join([], query_rows.device)
     comparison = aligned.comparison
@@ -93,7 +86,7 @@ def _is_enough(agreement: Tensor, comparison: Comparison) -> Tensor:
 
 
 def _align(
-    queries: ImageSet, real: ImageSet, query_rows: Tensor, source_rows: Tensor, effort: _Effort
+    queries: ImageSet, real: ImageSet, query_rows: Tensor, source_rows: Tensor, seeks_witnesses: bool
 ) -> _Aligned | None:
     """Refines each query's strongest starts at half size, and the promising ones at full size, if any are."""
     distinct_rows, query_of_pair = query_rows.unique(return_inverse=True)
@@ -107,17 +100,20 @@ def _align(
     if queries.has("patches") and real.has("patches"):
         patches = queries.detail("patches", query_rows), real.detail("patches", source_rows)
         proposals.append(starts.by_patches(*patches, (query_aspects[query_of_pair], source_aspects)))
-    if effort.tries_in_place:  # a small mark hardly shows in a scan, but it is usually stamped in one place
+    if seeks_witnesses:  # a small mark hardly shows in a scan, but it is usually stamped in one place
         identities = torch.eye(3, dtype=torch.float32, device=query_rows.device).expand(len(query_rows), 3, 3)
         _, fit = refine(half_queries[query_of_pair], half_sources, identities, DETAIL.band, steps=1)
         proposals.append(starts.Starts(identities, fit))
-    strongest = [highest_of_each(query_of_pair, proposal.strengths, effort.starts) for proposal in proposals]
+    is_first = torch.searchsorted(query_rows, query_rows) == torch.arange(len(query_rows), device=query_rows.device)
+    is_in_doubt = is_first & seeks_witnesses  # it must not be crowded out by the witnesses
+    strengths = [proposal.strengths.masked_fill(is_in_doubt, torch.inf) for proposal in proposals]
+    strongest = [highest_of_each(query_of_pair, each, REFINED_STARTS) for each in strengths]
     tried = torch.cat(strongest)  # pairs; one can stand here with a start of each kind
     transforms = torch.cat([each.transforms[pairs] for each, pairs in zip(proposals, strongest, strict=True)])
 
     transforms, fit = refine(half_queries[query_of_pair[tried]], half_sources[tried], transforms, DETAIL.band, steps=3)
     best = highest_of_each(tried, fit, 1)
-    best = best[fit[best] > effort.least_fit]
+    best = best[fit[best] > (WITNESS_FIT if seeks_witnesses else SOURCE_FIT)]
     if not len(best):
         return None
     kept = tried[best]

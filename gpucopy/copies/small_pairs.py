@@ -53,7 +53,9 @@ def _correlations(queries: Tensor, sources: Tensor, transforms: Tensor) -> Tenso
 def grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
     """Of thumbnails in colour, the grades and mismatches (pairs,): the better of before and after the affine fit."""
     grades, mismatches = [], []
-    for transforms, costs, least_area in (shifted, (0, 0), 0), (fitted, FITTING_COSTS, FITTING_AREA):
+    is_upright = shifted[:, 1, 1] > 0.5
+    fitting_area = torch.where(is_upright, FITTING_AREA, RICH_AREA)  # turned and fitted, one silhouette makes another
+    for transforms, costs, least_area in (shifted, (0, 0), 0), (fitted, FITTING_COSTS, fitting_area):
         comparison = compare(to_luminance(queries), *warp(to_luminance(sources), transforms, THUMBNAIL.side), THUMBNAIL)
         charges = queries.new_tensor(costs)
         is_eligible = (comparison.overlap.mean((1, 2)) >= WHOLE_OVERLAP) & (comparison.structured_area > least_area)

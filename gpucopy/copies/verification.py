@@ -68,9 +68,12 @@ def _verify_block(
         pairs = grade_large_pairs(queries, real, *large)
         # What agrees in part may be a watermark or a form. More candidates will tell.
         best = pairs.best_of_each_query()
-        in_doubt = best.queries[(best.grades == Grade.PARTIAL) & ~torch.isin(best.queries, identical.queries)]
-        found.append(pairs[(pairs.grades != Grade.PARTIAL) & ~torch.isin(pairs.queries, in_doubt)])
+        in_doubt = best[(best.grades == Grade.PARTIAL) & ~torch.isin(best.queries, identical.queries)]
+        found.append(pairs[(pairs.grades != Grade.PARTIAL) & ~torch.isin(pairs.queries, in_doubt.queries)])
         if len(in_doubt):
-            again = first_distinct(widened, widened.shape[1]).masked_fill(~torch.isin(rows, in_doubt)[:, None], NONE)
+            lines = torch.searchsorted(rows, in_doubt.queries)
+            doubted_first = torch.cat([in_doubt.sources[:, None], widened[lines]], dim=1)
+            again = torch.full_like(widened, NONE)
+            again[lines] = first_distinct(doubted_first, widened.shape[1])
             found.append(grade_large_pairs(queries, real, *listed(again, large=True), discount_among=real_count))
     return Pairs.join(found, rows.device)
