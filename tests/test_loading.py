@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import gpucopy
+from benchmarks import cases
 from gpucopy.embedding import details, preparing, spool
 from gpucopy.embedding.embedded import Embedded
 from gpucopy.embedding.pipeline import embed_set
@@ -47,6 +48,14 @@ def test_mixed_sizes_give_what_each_image_gives_alone(workers, dinov2, tmp_path)
     large = torch.cat([resize(nchw(image), 96, 96) for image in MIXED if details.is_large(*image.shape[:2])])
     assert (found.details.luminance - details.to_luminance(large)).abs().mean() < 0.5
     assert len(found.details.patches) == len(large)
+
+
+def test_the_original_of_sharp_print_is_recognised_until_it_changes(tmp_path):
+    page = cases.form_page(np.random.default_rng(0))
+    found = embedded(write_folder(tmp_path, [page]), nn.AdaptiveAvgPool2d(2))
+    assert torch.equal(found.picture(0), nchw(page)[0])
+    write_folder(tmp_path, [page[::-1]])
+    assert found.picture(0).shape == (3, 32, 32)
 
 
 def test_a_users_module_gets_images_at_their_own_size(workers, tmp_path):

@@ -17,6 +17,7 @@ from gpucopy.storage import PathLike, load_tensors, save_tensors
 
 FORMAT, VERSION = "gpucopy-features", 2  # version 1 has no `Details` and no variants
 VARIANT_PREFIX = "variants."
+SAME_THUMBNAIL = 4  # grey levels on average; shrinking in steps moves a thumbnail of sharp print by about two
 _STORED_FIELDS = ("made_by", "skipped", "positions", "size", "framing")
 
 
@@ -79,7 +80,7 @@ class Embedded:
         if original is None:
             return thumbnail
         difference = thumbnails(original[None])[0].float() - thumbnail
-        return original if difference.abs().mean() <= 1 else thumbnail
+        return original if difference.abs().mean() <= SAME_THUMBNAIL else thumbnail
 
     def with_variants(self) -> tuple["Embedded", Tensor]:
         """The images and then their variants as one set to search, and the image (rows,) that each row shows."""
