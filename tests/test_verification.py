@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
 from torchvision.utils import make_grid
 
 import gpucopy
@@ -98,6 +98,12 @@ def test_a_centre_crop_and_a_squeeze_of_a_wide_photograph():
     cropped = np.array(Image.fromarray(wide[0][:, 100:500]).resize((128, 128)))
     squeezed = np.array(Image.fromarray(wide[1]).resize((128, 128)))
     assert found(evaluate([cropped, squeezed, np.rot90(wide[2])], wide)) == whole([(0, 0), (1, 1), (2, 2)])
+
+
+@pytest.mark.parametrize("name", ["coffee", "chelsea"])
+def test_a_small_centre_crop_of_a_wide_photograph(name):
+    wide = ImageOps.fit(Image.open(FOLDER / f"{name}.webp"), (336, 224))
+    assert found(evaluate([np.array(ImageOps.fit(wide, (32, 32)))], [np.array(wide)])) == whole([(0, 0)])
 
 
 def test_streams_and_saved_references_verify(tmp_path):

@@ -138,8 +138,8 @@ class Gallery:
         if thorough:  # a mark that many images carry need not be on the nearest ones
             panel = seeded_sample(len(self._indexed), PANEL, seed=0).to(self.device)
             reserves = torch.cat([reserves, panel.expand(len(queries), -1)], dim=1)
-        # Large images can share a part that their thumbnails do not show.
-        are_large = queries.has("luminance") and self._indexed.has("luminance")
+        # A query can show a crop or a part of a large image, and then their thumbnails differ.
+        are_large = self._indexed.has("luminance")
         if not are_large:
             rows["pixels"] = rows["pixels"].masked_fill(neighbours["pixels"].distances > RELATED, NONE)
         nearest_verified = 3 if thorough and are_large else 1

@@ -31,9 +31,15 @@ def grade_small_pairs(queries: ImageSet, real: ImageSet, query_rows: Tensor, sou
     distinct, sources = queries.small_luminance(distinct_rows), real.small_luminance(source_rows)
     scan = starts.SAME_FRAME._replace(side=THUMBNAIL.side, canvas=THUMBNAIL.side)
     shifted = starts.by_correlation(distinct, sources, query_of_pair, scan).transforms
-    fitted, _ = refine(distinct[query_of_pair], sources, shifted, THUMBNAIL.band, steps=4)
+    fitted, correlations = _fit(distinct[query_of_pair], sources, shifted)
+    if real.has("luminance"):  # a small model is trained on square crops of large photographs, or on padded ones
+        aspects = torch.ones_like(distinct[:, 0, 0]), real.aspect_ratios(source_rows)
+        zoomed = starts.by_correlation(distinct, sources, query_of_pair, starts.ZOOMED, aspects).transforms
+        reframed, their_correlations = _fit(distinct[query_of_pair], sources, zoomed)
+        fitted = torch.where((their_correlations > correlations)[:, None, None], reframed, fitted)
+        correlations = torch.maximum(correlations, their_correlations)
 
-    kept = (_correlations(distinct[query_of_pair], sources, fitted) > PROMISING_CORRELATION).nonzero()[:, 0]
+    kept = (correlations > PROMISING_CORRELATION).nonzero()[:, 0]
     if not len(kept):
         return Pairs.join([], kept.device)
     colours = queries.small_colours(query_rows[kept]), real.small_colours(source_rows[kept])
@@ -43,17 +49,18 @@ def grade_small_pairs(queries: ImageSet, real: ImageSet, query_rows: Tensor, sou
     return pairs[grades > Grade.UNRELATED]
 
 
-def _correlations(queries: Tensor, sources: Tensor, transforms: Tensor) -> Tensor:
-    """(pairs,): of the aligned thumbnails' band-passed luminance. It costs a tenth of a full comparison."""
+def _fit(queries: Tensor, sources: Tensor, rough: Tensor) -> tuple[Tensor, Tensor]:
+    """The refined transforms, and the correlations (pairs,) under them, which cost a tenth of a full comparison."""
+    transforms, _ = refine(queries, sources, rough, THUMBNAIL.band, steps=4)
     warped, overlap = warp(sources, transforms, THUMBNAIL.side)
     first, second = ((band_pass(each, THUMBNAIL.band) * overlap).flatten(1) for each in (queries, warped))
-    return cosine_similarity(first, second)
+    return transforms, cosine_similarity(first, second)
 
 
 def grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted: Tensor) -> tuple[Tensor, Tensor]:
     """Of thumbnails in colour, the grades and mismatches (pairs,): the better of before and after the affine fit."""
     grades, mismatches = [], []
-    is_upright = shifted[:, 1, 1] > 0.5
+    is_upright = fitted[:, 1, 1] > fitted[:, 1, 0].abs()
     fitting_area = torch.where(is_upright, FITTING_AREA, RICH_AREA)  # turned and fitted, one silhouette makes another
     for transforms, costs, least_area in (shifted, (0, 0), 0), (fitted, FITTING_COSTS, fitting_area):
         comparison = compare(to_luminance(queries), *warp(to_luminance(sources), transforms, THUMBNAIL.side), THUMBNAIL)
