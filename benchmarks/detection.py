@@ -21,6 +21,8 @@ from gpucopy.bench.metrics import METRICS, Trial
 
 DISTORTIONS = ["exact", "noise 4", "noise 12", "jpeg 75", "blur 0.7", "grey", "brighter", "mirrored", "shifted 2"]
 RIVALS = ["nearest_ratio", "auth_pct", "ct", "data_copy_detect"]
+# Stretched versions of CIFAR-10's training image 26782, which the audit's search can miss (model-labelled).
+KNOWN_DUPLICATES = {"cifar10": [48206, 48981], "mnist": []}
 NO_COPIES = {
     "unseen": {},
     "typical fifth": {"kind": "typical"},
@@ -50,7 +52,7 @@ class Table:
         data = self.data(train["arr_0"][:size], test["arr_0"] if with_heldout else None, None)
         if spare:
             images, labels = (train[key][size : size + spare] for key in ("arr_0", "arr_1"))
-            is_new = self.are_new(images, data.train)
+            is_new = self.are_new(images, data.train) & ~np.isin(size + np.arange(spare), KNOWN_DUPLICATES[name])
             data.unseen, data.unseen_labels = read_all(images[is_new], "train", self.settings), labels[is_new]
         return data
 

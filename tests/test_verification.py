@@ -198,6 +198,13 @@ def test_a_turned_silhouette_is_a_copy_only_if_it_keeps_its_shape():
     assert found(evaluate([same, np.rot90(wing(1.15))], [wing(1)])) == whole([(0, 0)])
 
 
+def test_a_plain_picture_that_lost_its_colours_is_a_copy():
+    picture = Image.new("RGB", (256, 256), "navy")
+    ImageDraw.Draw(picture).polygon([(40, 150), (120, 70), (220, 160), (150, 130), (110, 190)], "orange")
+    small = np.array(picture.resize((32, 32)))
+    assert found(evaluate(distort([small], "grey", rng()), [small])) == whole([(0, 0)])
+
+
 def test_a_blurred_large_copy_is_found():
     assert found(evaluate(distort(TRAIN[:1] + OTHERS[1:3], "blur 5", rng()), TRAIN)) == whole([(0, 0)])
 

@@ -22,6 +22,7 @@ FITTING_AREA = 0.2  # a picture with less structure is a plain shape, which an a
 # Two discs or gradients match by chance. So unless a picture is rich, the colours and the place must agree too.
 RICH_AREA, RICH_FINENESS = 0.35, 0.06
 COLOUR_DIFFERENCE, PLAIN_OVERLAP = 0.3, 0.8
+GREY_SPREAD = 1.0  # grey levels between the channels, as JPEG leaves
 PROMISING_CORRELATION = 0.75  # an aligned pair with less cannot pass, and is not compared in full
 
 
@@ -77,7 +78,12 @@ def grade_thumbnails(queries: Tensor, sources: Tensor, shifted: Tensor, fitted: 
 
 
 def _have_like_colours(queries: Tensor, sources: Tensor, transforms: Tensor) -> Tensor:
-    """Whether the aligned images' colours, about their means, differ by little beside their contrast."""
+    """Whether the aligned images' colours, about their means, differ by little beside their contrast.
+
+    A grey query has no colours to differ in, so it is compared with its source in grey.
+    """
+    is_grey = queries.std(1).mean((1, 2)) <= GREY_SPREAD
+    sources = torch.where(is_grey[:, None, None, None], to_luminance(sources)[:, None], sources)
     warped, overlap = warp(sources.flatten(0, 1), transforms.repeat_interleave(3, dim=0), THUMBNAIL.side)
     overlap = overlap.view_as(queries)
     centred = []
