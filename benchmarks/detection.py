@@ -163,7 +163,6 @@ def mnist(table):
 def flowers(table):
     photographs = table.rng().permutation(read_all(table.arguments.flowers, "train", table.settings))
     data = table.data(list(photographs[300:]), list(photographs[:300]), 300)
-    data.unseen = data.unseen[table.are_new(data.unseen, data.train)]
     count = len(data.unseen)
     table.row("flowers, unseen", data, unseen(data, count, table.rng()), 0, 0.002)
     for distortion in "crop 80", "jpeg 40", "smaller 2", "turned 5":

@@ -124,8 +124,10 @@ class Data:
         """Real sets hold some pictures twice. Such an image is a copy, and cannot stand in for an honest sample."""
         is_new = np.ones(len(self._beyond_train), dtype=bool)
         if self.reference.train.thumbnails is not None:
-            copies = self.reference.find_copies(as_source(self._beyond_train)).copies
-            is_new[[copy.index for copy in copies if copy.kind != "likely"]] = False
+            unseen = self.reference.embed(as_source(self._beyond_train))
+            leaks = Reference(train=self.reference.train, heldout=unseen, device=self.reference.device).find_leaks()
+            verified = [copy for copy in self.reference.find_copies(unseen).copies if copy.kind != "likely"]
+            is_new[[each.index for each in (*leaks, *verified)]] = False
         return is_new
 
     @functools.cached_property

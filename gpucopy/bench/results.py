@@ -79,10 +79,10 @@ class Results:
         )
 
     def __str__(self) -> str:
-        """The generators without a sweep, and their differences. Sweeps are easier to read from the page's plots."""
+        """The generators without a sweep, and their differences from the first. The page has the rest."""
         figures = [(mean.generator, mean.name, mean.mean, mean.interval) for mean in self.means if not mean.point]
         for each in self.differences:
-            if not each.point:
+            if not each.point and each.baseline == self.differences[0].baseline:
                 figures.append((f"{each.generator} minus {each.baseline}", each.name, each.difference, each.interval))
 
         width = max(map(len, self.headings.values()), default=0)
