@@ -30,7 +30,9 @@ def test_the_level_holds_where_each_match_gives_two_controls():
     draws = torch.rand(3000, 100 + 1000, generator=torch.Generator().manual_seed(0))
     alarms = 0
     for scores, matches in zip(draws[:, :100], draws[:, 100:].sort().values, strict=True):
-        pvalue = calibration.precedence_pvalue(scores, torch.arange(100), matches.repeat_interleave(2))
+        pvalue = calibration.precedence_pvalue(
+            scores, torch.arange(100), matches.repeat_interleave(2), calibration.EXCESS
+        )
         alarms += pvalue <= calibration.FALSE_ALARMS
     assert alarms <= calibration.FALSE_ALARMS * len(draws)
 
@@ -52,6 +54,23 @@ def test_most_flags_are_right_and_a_clear_gap_is_not_crossed():
         wrong[name] = np.mean(shares)
     assert wrong["overlapping"] < calibration.FALSE_DISCOVERIES
     assert wrong["separate"] < 0.01
+
+
+def test_known_copies_help_weak_matches_but_not_honest_samples():
+    generator, sources = torch.Generator().manual_seed(0), torch.arange(1000)
+    controls, honest = torch.linspace(0.001, 1, 1000), torch.rand(1000, generator=generator)
+    weak = honest.clone()
+    weak[:300] *= 0.03  # ten times chance, as a generator of one class could reach
+
+    def flagged(scores, known):
+        scores = scores.masked_fill(sources >= 1000 - known, -torch.inf)
+        return calibration.flag(scores, sources, controls, calibration.FALSE_ALARMS, 1)
+
+    assert not flagged(weak, known=0).any()
+    assert not flagged(weak, known=1).any()
+    assert not flagged(honest, known=200).any()
+    assert flagged(weak, known=200)[:300].sum() > 280
+    assert flagged(weak, known=200)[300:].sum() < 40
 
 
 def test_conformal_pvalues_count_ties_against_the_sample():

@@ -127,11 +127,9 @@ class Detector:
     def _flag_weak_matches(
         self, samples: ImageSet, matches: Matches, best: Pairs, verdicts: "_Verdicts", undecided: Tensor
     ) -> float:
-        """Calibrate the undecided samples in each view. Returns the detection limit.
-
-        They must make their own case: verified copies among the others do not lower the bar for them.
-        """
-        rows = undecided.nonzero()[:, 0]
+        """Calibrate the undecided samples in each view. Returns the detection limit."""
+        is_certain = verdicts.is_copy
+        rows = (undecided | is_certain).nonzero()[:, 0]
         level = calibration.FALSE_ALARMS / len(matches.rankings)
         beats_every_control = torch.zeros_like(undecided)
         fewest = 1
@@ -139,6 +137,7 @@ class Detector:
             scores, controls = ranking.scores, self.controls.scores[view]
             if view == "features":
                 scores = scores.masked_fill(self._only_look_alike(samples, ranking.sources[:, 0], best), torch.inf)
+            scores = scores.masked_fill(is_certain, -torch.inf)
             flags = calibration.flag(scores[rows], ranking.sources[rows, 0], controls, level, FARTHEST)
             verdicts.add_likely(rows[flags], view, by=view)
             lowest_control = float(controls[0]) if len(controls) else math.inf

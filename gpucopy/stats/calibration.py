@@ -19,16 +19,22 @@ FALSE_DISCOVERIES = 0.2  # the chance that the weakest flag is wrong, which boun
 
 
 def flag(scores: Tensor, sources: Tensor, controls: Tensor, level: float, farthest: float) -> Tensor:
-    """bool (m,): which scores are too low for chance.
+    """bool (m,): which scores are too low for chance. A sample that is known to be a copy has a score of −∞.
 
     `sources` are the samples' nearest training images, and `controls` is sorted. `level` is this test's part of
     FALSE_ALARMS. A score above `farthest` is no match, however rare it is among the controls.
     """
-    is_match = scores <= farthest
-    if not len(scores) or precedence_pvalue(scores.masked_fill(~is_match, torch.inf), sources, controls) > level:
-        return torch.zeros_like(scores, dtype=torch.bool)
-    pvalues = conformal_pvalues(scores, controls)
-    return is_match & (pvalues <= support_line_threshold(pvalues))
+    matches = scores.masked_fill(scores > farthest, torch.inf)
+    is_open = scores > -torch.inf
+    flags = torch.zeros_like(is_open)
+    if not is_open.any() or precedence_pvalue(matches, sources, controls, EXCESS) > level:
+        return flags
+    # The set copies. Yet its other samples may all be honest, so they must also stand out by themselves.
+    if precedence_pvalue(matches[is_open], sources[is_open], controls, 1 / FALSE_DISCOVERIES) > level:
+        return flags
+    pvalues = conformal_pvalues(scores[is_open], controls)
+    flags[is_open] = pvalues <= support_line_threshold(pvalues)
+    return flags & (scores <= farthest)
 
 
 def conformal_pvalues(scores: Tensor, controls: Tensor) -> Tensor:
@@ -48,10 +54,10 @@ def support_line_threshold(pvalues: Tensor) -> float:
     return float(ordered[best]) if gain > 0 else 0.0
 
 
-def precedence_pvalue(scores: Tensor, sources: Tensor, controls: Tensor) -> float:
+def precedence_pvalue(scores: Tensor, sources: Tensor, controls: Tensor, excess: float) -> float:
     """Counts the samples below the 1st, 2nd, 4th, … lowest control, with Bonferroni's correction for those ranks.
 
-    Only a count of EXCESS times chance is tested. A collapsed generator repeats one lucky match many times, so
+    Only a count of `excess` times chance is tested. A collapsed generator repeats one lucky match many times, so
     samples with one source count once.
     """
     ranks = _ranks(len(controls))
@@ -59,7 +65,7 @@ def precedence_pvalue(scores: Tensor, sources: Tensor, controls: Tensor) -> floa
     for rank in ranks:
         below = scores < controls[rank - 1]
         hits, distinct_hits = int(below.sum()), len(sources[below].unique())
-        if hits >= _fewest_in_excess(len(scores), len(controls), rank):
+        if hits >= _fewest_in_excess(len(scores), len(controls), rank, excess):
             pvalues.append(len(ranks) * _tail(hits, distinct_hits, len(scores), len(controls), rank))
     return min(pvalues)
 
@@ -67,12 +73,12 @@ def precedence_pvalue(scores: Tensor, sources: Tensor, controls: Tensor) -> floa
 def fewest_detectable(samples: int, controls: int, level: float) -> int | None:
     """How many samples of different sources must score below every control to be flagged; None if all would not do."""
     tests = len(_ranks(controls))
-    counts = range(_fewest_in_excess(samples, controls, rank=1), samples + 1)
+    counts = range(_fewest_in_excess(samples, controls, rank=1, excess=EXCESS), samples + 1)
     return next((hits for hits in counts if tests * _tail(hits, hits, samples, controls, rank=1) <= level), None)
 
 
-def _fewest_in_excess(samples: int, controls: int, rank: int) -> int:
-    return math.ceil(EXCESS * samples * rank / (controls + 1))
+def _fewest_in_excess(samples: int, controls: int, rank: int, excess: float) -> int:
+    return math.ceil(excess * samples * rank / (controls + 1))
 
 
 def _ranks(controls: int) -> list[int]:
