@@ -114,8 +114,8 @@ def _detection_limit(report: Findings) -> Figure:
     if report.detection_limit >= 1:
         return Figure("Weak matches", "not judged", "these sets are too small to tell them from chance")
     fewest = round(report.detection_limit * report.counts["generated"])
-    remark = "a weak match is close but unverified, and a few arise by chance"
-    return Figure("Weak matches", f"counted if {fewest:,} or more samples have one", remark)
+    remark = "a few close but unverified matches arise by chance, so fewer are not counted as copies"
+    return Figure("Weak matches", f"need {counted(fewest, 'sample')}", remark)
 
 
 def quality_figures(report: Findings) -> list[Figure]:
