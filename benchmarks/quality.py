@@ -29,7 +29,7 @@ from gpucopy.stats import fld
 from gpucopy.stats.ct import CTReference
 from gpucopy.stats.quality import feature_likelihood_divergence
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))  # first, as some installed packages are also named tests
 from tests.plain_fld import plain_fld
 
 

@@ -8,6 +8,7 @@ depends on the number of layers.
 
 import copy
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ import numpy as np
 from gpucopy.checkpoints.sweep import Sweep
 from gpucopy.cli import main
 from gpucopy.monitor.sampling import Sampler
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny_pipelines as tiny
 from tests.images import scenes
 
