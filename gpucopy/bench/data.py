@@ -126,8 +126,9 @@ class Data:
         if self.reference.train.thumbnails is not None:
             unseen = self.reference.embed(as_source(self._beyond_train))
             leaks = Reference(train=self.reference.train, heldout=unseen, device=self.reference.device).find_leaks()
-            verified = [copy for copy in self.reference.find_copies(unseen).copies if copy.kind != "likely"]
-            is_new[[each.index for each in (*leaks, *verified)]] = False
+            copies = self.reference.find_copies(unseen).copies
+            is_new[[leak.index for leak in leaks]] = False
+            is_new[[copy.index for copy in copies if copy.kind != "likely"]] = False
         return is_new
 
     @functools.cached_property
