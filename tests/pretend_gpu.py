@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
+GPU = torch.device("cuda", 1)  # tensors are cached by device, and other tests use the first
+HOST = torch.device("cpu")
 PLACE_PROPERTIES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 HOST_ONLY = {"numpy", "__array__", "mkldnn_convolution"}
 FLOATS_ONLY = {"matmul", "mm", "bmm", "addmm", "linear", "einsum", "interpolate", "avg_pool2d", "max_pool2d"}

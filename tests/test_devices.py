@@ -18,7 +18,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tes
 def pretend_gpu(request, monkeypatch):
     """Too old for Triton or half precision. When it is full, the features stay on the host."""
     answers = {
-        "device_count": 1,
+        "is_available": False,  # so that nothing uses it unasked
+        "device_count": 2,
         "get_device_capability": (6, 0),
         "mem_get_info": (request.param, 2**36),
         "memory_reserved": 0,
