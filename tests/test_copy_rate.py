@@ -123,7 +123,7 @@ def test_leaked_heldout_images_do_not_hide_copies(device):
 
 
 def test_leaning_toward_the_training_set_is_not_copying():
-    """Every sample beats the decoys, yet is no closer to one training point than to eleven others."""
+    """Every sample beats the controls, yet is no closer to one training point than to eleven others."""
     train, heldout = np.split(np.random.default_rng(0).standard_normal((2200, 512)), [200])
     blends = np.stack([np.roll(train, shift, 0) for shift in range(12)]).mean(0)
     assert gpucopy.copy_rate(blends, train=train, heldout=heldout).rate == 0
