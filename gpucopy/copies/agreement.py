@@ -106,7 +106,8 @@ def _correlation(cross: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 def compare(first: Tensor, second: Tensor, overlap: Tensor, scale: Scale) -> Comparison:
     """Takes two aligned batches of luminance (pairs, s, s), and a mask of that shape that is 1 where both are valid."""
-    return Comparison(*in_parts(functools.partial(_local_moments, scale=scale), first, second, overlap))
+    moments_of = functools.partial(_local_moments, scale=scale)
+    return Comparison(*in_parts(moments_of, first, second, overlap, values_each=scale.side**2))
 
 
 def _local_moments(first: Tensor, second: Tensor, overlap: Tensor, scale: Scale) -> tuple[Tensor, ...]:

@@ -24,7 +24,8 @@ def refine(queries: Tensor, candidates: Tensor, transforms: Tensor, band: Band, 
 
     Returns better transforms, and the mean fit (pairs,) before the last step.
     """
-    return in_parts(functools.partial(_refine, band=band, steps=steps), queries, candidates, transforms)
+    refine_part = functools.partial(_refine, band=band, steps=steps)
+    return in_parts(refine_part, queries, candidates, transforms, values_each=queries.shape[-1] ** 2)
 
 
 def _refine(queries: Tensor, candidates: Tensor, transforms: Tensor, band: Band, steps: int) -> tuple[Tensor, Tensor]:

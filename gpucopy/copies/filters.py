@@ -22,10 +22,10 @@ class Band(NamedTuple):
     coarse: float
 
 
-def in_parts(function: Callable[..., tuple[Tensor, ...]], images: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    """`function` of these batches, for as many images at a time as fit the device's caches."""
-    step = max(1, tiling(images.device).values // images.shape[-1] ** 2)
-    parts = zip(*(batch.split(step) for batch in (images, *others)), strict=True)
+def in_parts(function: Callable[..., tuple[Tensor, ...]], *batches: Tensor, values_each: int) -> tuple[Tensor, ...]:
+    """`function` of these batches, for as many rows at a time as fit the device's caches at `values_each` a row."""
+    step = max(1, tiling(batches[0].device).values // values_each)
+    parts = zip(*(batch.split(step) for batch in batches), strict=True)
     results = [function(*part) for part in parts]
     return tuple(map(torch.cat, zip(*results, strict=True)))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from gpucopy.copies.filters import Band, band_pass, blur, pixel_centres, scalings, shrink, warp
+from gpucopy.copies.filters import Band, band_pass, blur, in_parts, pixel_centres, scalings, shrink, warp
 from gpucopy.hardware import tiling
 
 
@@ -119,16 +119,16 @@ def by_patches(query_patches: Tensor, candidate_patches: Tensor, aspects: tuple[
 
     Takes patch tokens (pairs, 256, d) and aspect ratios (pairs,). Unlike `by_correlation`, it finds any rotation.
     """
-    step = max(1, 4 * tiling(query_patches.device).values // PATCH_GRID**4)
-    parts = zip(query_patches.split(step), candidate_patches.split(step), strict=True)
-    query_ends, candidate_ends = map(torch.cat, zip(*(_match_patches(*part) for part in parts), strict=True))
+    patch_pairs = PATCH_GRID**4
+    query_ends, candidate_ends = in_parts(
+        _match_patches, query_patches, candidate_patches, values_each=patch_pairs // 4
+    )
 
     query_shapes, candidate_shapes = map(to_true_shape, aspects)
     centres = pixel_centres(PATCH_GRID, query_patches.device)
     points = centres[query_ends] @ query_shapes  # (pairs, matches, 3)
     targets = centres[candidate_ends] @ candidate_shapes
-    parts = zip(points.split(4 * step), targets.split(4 * step), strict=True)
-    transforms, support = map(torch.cat, zip(*(_best_similarity(*part) for part in parts), strict=True))
+    transforms, support = in_parts(_best_similarity, points, targets, values_each=patch_pairs // 16)
     transforms = _fit_affine(points, targets, transforms)
     return Starts(_inverse(candidate_shapes) @ transforms @ query_shapes, support)
 
